@@ -1,0 +1,125 @@
+"""Sound files <-> waveforms, and waveforms -> the log-mel spectrogram that Whisper reads.
+
+A waveform is float32, mono, 16,000 samples a second. The file libraries are imported where they are
+used, so that a model also runs on a machine without them.
+
+Shapes: N samples, F spectrogram columns, M mel bands.
+"""
+
+import functools
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import InputError
+
+RATE = 16_000
+WINDOW = RATE * 25 // 1000  # each column of the spectrogram looks at 25 ms,
+HOP = RATE * 10 // 1000  # and there is one every 10 ms
+MAX_SECONDS = 3600
+# FFmpeg also knows playlists, which open other files and URLs. Only these containers hold nothing but sound.
+CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,nistsphere"
+
+
+@dataclass(eq=False)
+class Clip:
+    """A stretch of sound: a file, a file's bytes or a waveform. Nothing is read until it is needed."""
+
+    source: Path | bytes | np.ndarray = field(repr=False)
+    offset: float = 0.0
+    duration: float | None = None
+
+    @functools.cached_property
+    def waveform(self) -> np.ndarray:
+        if isinstance(self.source, np.ndarray):
+            return self.source.astype(np.float32, copy=False)
+        return read(self.source, self.offset, self.duration)
+
+
+def read(source: Path | bytes, offset: float = 0.0, duration: float | None = None) -> np.ndarray:
+    """Decode `duration` seconds from `offset` on, whatever the format, rate and number of channels."""
+    import av
+
+    name = source if isinstance(source, Path) else "the audio"
+    if isinstance(source, Path) and not source.is_file():
+        raise InputError(f"{name} not found")
+    pieces, start, rate, count = [], None, RATE, 0
+    try:
+        with (
+            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+            av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
+        ):
+            if not container.streams.audio:
+                raise InputError(f"{name} has no sound track")
+            stream, to_float = container.streams.audio[0], av.AudioResampler(format="flt")
+            if seek := offset > 1:  # land early: lossy decoders need a run-up
+                container.seek(int((offset - 1) * av.time_base))
+            for frame in container.decode(stream):
+                if start is None:
+                    rate, origin = frame.sample_rate, (stream.start_time or 0) * (stream.time_base or 0)
+                    start = round((offset - (frame.time - origin if seek else 0)) * rate)
+                for piece in to_float.resample(frame):
+                    pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(1))
+                count += frame.samples
+                if duration is not None and count >= start + duration * rate:
+                    break
+                if count - start > MAX_SECONDS * rate:
+                    raise InputError(f"{name} is longer than {MAX_SECONDS} s; cut it, or give an offset and a duration")
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(f"{name} is empty, corrupt or not audio ({error.strerror})") from None
+    samples = np.concatenate(pieces or [np.zeros(0)])[start:][: None if duration is None else round(duration * rate)]
+    if not len(samples):
+        raise InputError(f"{name} holds no sound" + (f" after {offset} s" if offset else ""))
+    if not np.isfinite(samples).all():
+        raise InputError(f"{name} is corrupt: some samples are not finite")
+    return resample(samples, rate, RATE)
+
+
+def write(path: Path, waveform: np.ndarray) -> None:
+    import soundfile
+
+    soundfile.write(path, waveform.clip(-1, 1), RATE)
+
+
+def resample(waveform: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:
+    import soxr
+
+    return waveform if from_rate == to_rate else soxr.resample(waveform, from_rate, to_rate)
+
+
+def trim(waveform: np.ndarray) -> np.ndarray:
+    """Drop the silence at both ends and set the peak, so that neither changes what a model hears (ours)."""
+    margin = RATE // 10
+    if not waveform.any():
+        return np.zeros(2 * margin, np.float32)
+    padded = np.pad(waveform / np.abs(waveform).max(), margin + WINDOW)
+    total = np.cumsum(np.square(padded, dtype=np.float64))
+    energy = total[WINDOW:] - total[:-WINDOW]
+    loud = np.flatnonzero(energy > energy.max() * 1e-4)  # within 40 dB of the loudest moment
+    return 0.5 * padded[loud[0] - margin + WINDOW // 2 : loud[-1] + margin + WINDOW // 2]
+
+
+@functools.cache
+def mel_filters(bands: int) -> np.ndarray:
+    """(M, WINDOW / 2 + 1) triangles of equal area on Slaney's scale: linear up to 1 kHz (mel 15), then logarithmic."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
+    edges = np.where(mels < 15, mels / 15, np.exp((mels - 15) * step))[:, None] * 1000
+    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)
+    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0)
+    return (triangles * 2 / (high - low)).astype(np.float32)
+
+
+def log_mel(waveform: Tensor, bands: int) -> Tensor:
+    """(N,) -> (F, M), with F = N // HOP."""
+    window = torch.hann_window(WINDOW, device=waveform.device)
+    power = torch.view_as_real(torch.stft(waveform, WINDOW, HOP, window=window, return_complex=True)).square().sum(-1)
+    with torch.autocast(waveform.device.type, enabled=False):
+        mel = power[:, :-1].T @ torch.from_numpy(mel_filters(bands)).to(waveform.device).T
+    mel = mel.clamp(min=1e-10).log10()
+    return (mel.maximum(mel.max() - 8) + 4) / 4  # keep 80 dB, and scale to about [-1, 1]

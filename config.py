@@ -1,0 +1,70 @@
+"""Settings in, clear errors out: a TOML recipe or the command line becomes a typed dataclass or a function call.
+
+Each dataclass lives beside the code that reads it. This file only knows how to fill one.
+"""
+
+import dataclasses
+import difflib
+import os
+import sys
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Something that the user can put right. The message says where and how, so it needs no traceback."""
+
+
+def cli(main: Callable[..., object]) -> None:
+    """Call `main` with its arguments taken from the command line; its docstring is the help."""
+    import tyro
+
+    try:
+        tyro.cli(main)
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def read_toml(kind: type[T], path: Path) -> T:
+    try:
+        return build(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def build(kind: Any, value: Any, key: str = "") -> Any:
+    """Check `value` against the annotation `kind`, turning tables into dataclasses on the way."""
+    if get_origin(kind) is list and isinstance(value, list):
+        return [build(get_args(kind)[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        prefix = key and f"{key}."
+        for name in sorted(value.keys() - fields.keys()):
+            guesses = difflib.get_close_matches(name.lower(), fields, n=1) or fields
+            raise InputError(f"unknown setting {prefix}{name}; did you mean {' or '.join(guesses)}?")
+        for name, field in fields.items():
+            if name not in value and field.default is field.default_factory is dataclasses.MISSING:
+                raise InputError(f"the setting {prefix}{name} is missing")
+        return kind(**{name: build(fields[name].type, item, prefix + name) for name, item in value.items()})
+    allowed = get_args(kind) if isinstance(kind, UnionType) else (kind,)
+    if type(value) is int and float in allowed:
+        return float(value)
+    if type(value) not in allowed:
+        raise InputError(f"{key} must be {getattr(kind, '__name__', kind)}, not {value!r}")
+    return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` in one step, so that a kill never leaves half a file."""
+    scratch = path.with_name(f".partial-{path.name}")
+    yield scratch
+    os.replace(scratch, path)
