@@ -1,0 +1,218 @@
+"""The objective: cross-entropy on the labels, plus forward KL to a frozen teacher (Apriel Voice, 6 and 7.3).
+
+For one row, with student q = softmax(z), teacher p = softmax(t), target y and weights a and b:
+
+    loss       = a * -log q[y]  +  b * sum(p * (log p - log q))
+    dloss / dz = (a + b) * q  -  b * p  -  a * onehot(y)
+
+The gradient of a row needs nothing but that row's logits. So `mixture_loss` takes the rows a chunk at a time, turns
+their logits into the gradient where they lie, and multiplies it through the head at once. The paper keeps all N x V
+logits; we keep one chunk, and rows without weight never meet the head. docs/loss.md has the derivation.
+
+This file and loss_kernel.py need nothing else from the repository.
+
+Shapes: N rows, H hidden width, V vocabulary.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK_ROWS = 2048  # Enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
+BLOCK_LOGITS = 2**19  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
+
+
+def cap(logits: Tensor, softcap: float | None) -> Tensor:
+    """Logits in at least float32, squashed into (-softcap, softcap) as Gemma does."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return logits if softcap is None else softcap * (logits / softcap).tanh_()
+
+
+def plain_mixture_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    ce_weight: Tensor,
+    kl_weight: Tensor,
+    teacher_hidden: Tensor | None = None,
+    teacher_head: Tensor | None = None,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`mixture_loss` as the formula reads, with every logit in memory and the gradient left to autograd."""
+    check(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher_head, softcap)
+
+    def log_softmax(rows: Tensor, head: Tensor, used: Tensor) -> Tensor:
+        rows = rows.where(used[:, None], 0)  # Multiplying by a weight of zero would let a NaN through.
+        return cap(rows @ head.to(rows.dtype).T, softcap).log_softmax(1)
+
+    taught = kl_weight != 0
+    weighted = taught | (ce_weight != 0)
+    labelled = weighted & (targets >= 0)
+    log_q = log_softmax(hidden, head, weighted)
+    ce = -log_q.gather(1, targets.long().where(labelled, 0)[:, None])[:, 0].where(labelled, 0)
+    kl = torch.zeros_like(ce)
+    if teacher_hidden is not None and teacher_head is not None:
+        log_p = log_softmax(teacher_hidden.to(hidden.dtype), teacher_head, taught).detach()
+        kl = (log_p.exp() * (log_p - log_q)).sum(1).where(taught, 0)
+    return (ce_weight.detach() * ce + kl_weight.detach() * kl).sum(), ce.detach(), kl.detach()
+
+
+@torch.compiler.disable  # The row counts depend on the data, and there is nothing left to fuse.
+def mixture_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    ce_weight: Tensor,
+    kl_weight: Tensor,
+    teacher_hidden: Tensor | None = None,
+    teacher_head: Tensor | None = None,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return (loss, ce, kl), where loss is the sum of ce_weight * ce + kl_weight * kl and kl is KL(teacher || student).
+
+    `hidden` is (N, H), `head` (V, H), and `targets` and the weights (N,). The weights carry the normaliser. The teacher
+    may have another width. Only `hidden` and `head` get gradients, which are zeros if no row has weight.
+
+    `ce` and `kl` are (N,), unweighted and detached. `kl` is 0 where `kl_weight` is 0. `ce` is 0 where both weights are
+    0; a row with only KL weight still reports its cross-entropy, or 0 if its target is negative (such as -100).
+
+    The matmuls run in `hidden`'s dtype, whatever autocast says, and the softmax in at least float32. So bfloat16 rows
+    may meet a float32 head, whose gradient is then float32.
+    """
+    check(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher_head, softcap)
+    if hidden.dtype == torch.float16:  # Our gradient is made before a loss scaler can save it from underflow.
+        hidden = hidden.float()
+    # Rows that need the teacher come first, so that its matmul takes a prefix of a chunk.
+    taught = (kl_weight != 0).nonzero()[:, 0]
+    rows = torch.cat([taught, ((kl_weight == 0) & (ce_weight != 0)).nonzero()[:, 0]])
+    precise = torch.promote_types(hidden.dtype, torch.float32)
+    a, b = ce_weight[rows].to(precise), kl_weight[rows].to(precise)
+    teacher = None if teacher_hidden is None or not len(taught) else (teacher_hidden.detach()[taught], teacher_head)
+    student = (hidden[rows], head) if torch.is_grad_enabled() else (hidden[rows], head.detach())
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss, terms = Fused.apply(*student, targets[rows].long(), a.detach(), b.detach(), teacher, softcap)
+    ce, kl = terms.new_zeros(2, len(hidden)).index_copy_(1, rows, terms)
+    return loss, ce, kl
+
+
+class Fused(torch.autograd.Function):
+    """The forward pass makes both gradients while each chunk's logits are at hand. The backward pass scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        a: Tensor,
+        b: Tensor,
+        teacher: tuple[Tensor, Tensor] | None,
+        softcap: float | None,
+    ) -> tuple[Tensor, Tensor]:
+        N, V = len(hidden), len(head)
+        chunks = max(1, math.ceil(N / CHUNK_ROWS))
+        size = max(1, math.ceil(N / chunks))
+        weight = head.to(hidden.dtype)
+        teacher_hidden, teacher_head = teacher or (hidden[:0], head)
+        teacher_weight = weight if teacher_head.is_set_to(head) else teacher_head.to(hidden.dtype)
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        # Summing chunks in bfloat16 would add a rounding error with each of them.
+        grad_head = head.new_zeros(head.shape, dtype=a.dtype) if ctx.needs_input_grad[1] else None
+        terms = a.new_zeros(2, N)
+        step = choose_differentiate(hidden)
+        for start in range(0, N, size):
+            chunk = slice(start, start + size)
+            logits = hidden[chunk] @ weight.T
+            teacher_logits = teacher_hidden[chunk].to(hidden.dtype) @ teacher_weight.T
+            split = len(teacher_logits)
+            for part, t in (slice(0, split), teacher_logits), (slice(split, size), None):
+                if len(logits[part]):
+                    terms[:, chunk][:, part] = step(
+                        logits[part], t, *(x[chunk][part] for x in (targets, a, b)), softcap
+                    )
+            if grad_hidden is not None:
+                grad_hidden[chunk] = logits @ weight
+            if grad_head is not None:
+                grad_head += logits.T @ hidden[chunk]
+        terms[0].masked_fill_(targets < 0, 0)
+        ctx.save_for_backward(grad_hidden, grad_head)
+        ctx.mark_non_differentiable(terms)
+        return (a * terms[0] + b * terms[1]).sum(), terms
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        unscaled = bool(upstream == 1)  # The usual case, which saves a pass over the head's gradient.
+        grads = [grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors]
+        return *grads, None, None, None, None, None
+
+
+def differentiate(
+    logits: Tensor, teacher_logits: Tensor | None, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
+) -> Tensor:
+    """Overwrite logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N)."""
+    N, V = logits.shape
+    terms = a.new_zeros(2, N)
+    size = max(2, BLOCK_LOGITS // V)
+    for start in range(0, N, size):
+        rows = slice(start, start + size)
+        z, y = cap(logits[rows], softcap), targets[rows, None].clamp(min=0)
+        log_q = z.log_softmax(1)
+        terms[0, rows] = -log_q.gather(1, y)[:, 0]
+        grad = log_q.exp().mul_((a[rows] + b[rows])[:, None]).scatter_add_(1, y, -a[rows, None])
+        if teacher_logits is not None:
+            log_p = cap(teacher_logits[rows], softcap).log_softmax(1)
+            p = log_p.exp()
+            terms[1, rows] = log_p.sub_(log_q).mul_(p).nansum(1)
+            grad.addcmul_(p, -b[rows, None])
+        if softcap is not None:
+            grad.addcmul_(grad, z.square_(), value=-1 / softcap**2)
+        logits[rows] = grad
+    return terms
+
+
+def choose_differentiate(hidden: Tensor) -> Callable[..., Tensor]:
+    wanted = hidden.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if wanted and hidden.dtype != torch.float64 and find_spec("triton"):
+        import loss_kernel
+
+        return loss_kernel.differentiate
+    return differentiate
+
+
+def check(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    ce_weight: Tensor,
+    kl_weight: Tensor,
+    teacher_hidden: Tensor | None,
+    teacher_head: Tensor | None,
+    softcap: float | None,
+) -> None:
+    """Refuse what would otherwise broadcast silently, or read outside a row."""
+    if hidden.ndim != 2 or head.ndim != 2 or hidden.shape[1] != head.shape[1]:
+        raise ValueError(f"hidden must be (N, H) and head (V, H), not {tuple(hidden.shape)} and {tuple(head.shape)}")
+    N, V = len(hidden), len(head)
+    for name, tensor in ("targets", targets), ("ce_weight", ce_weight), ("kl_weight", kl_weight):
+        if tensor.shape != (N,):
+            raise ValueError(f"{name} must be ({N},), one for each row of hidden, not {tuple(tensor.shape)}")
+    if targets.is_floating_point():
+        raise ValueError(f"targets must be integer token ids, not {targets.dtype}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number or None, not {softcap}")
+    if teacher_hidden is None or teacher_head is None:
+        if kl_weight.any():
+            raise ValueError("kl_weight is not all zero, so both teacher_hidden and teacher_head are needed")
+    elif teacher_head.ndim != 2 or len(teacher_head) != V or teacher_hidden.shape != (N, teacher_head.shape[1]):
+        shapes = f"{tuple(teacher_hidden.shape)} and {tuple(teacher_head.shape)}"
+        raise ValueError(f"teacher_hidden must be ({N}, H) and teacher_head ({V}, H), not {shapes}")
+    bad = ((ce_weight != 0) & (targets < 0)) | (((ce_weight != 0) | (kl_weight != 0)) & (targets >= V))
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        raise ValueError(f"row {row} has weight, but its target {int(targets[row])} is outside the vocabulary of {V}")
