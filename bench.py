@@ -1,0 +1,53 @@
+"""Every speed figure beside its peer: `python bench.py loss --json loss.json` runs bench_loss.py and prints a table.
+
+A benchmark's `run()` returns rows with `case`, `peer`, `speedup` (the peer's time over ours), `headline` (whether a
+target is stated for this row) and any columns of its own. A limit that nothing can beat has the peer "floor".
+"""
+
+import importlib
+import json as jsonlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from config import InputError, cli, replacing
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    """Markdown, with every column that any row has."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, *([cell(row.get(column)) for column in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def cell(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "yes" if value else ""
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def main(names: list[str], /, json: Path | None = None) -> None:
+    """Time our code beside its peers, on the GPU if there is one.
+
+    Args:
+        names: The benchmarks to run: NAME for each bench_NAME.py, such as loss.
+        json: Also write the rows to this file.
+    """
+    known = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
+    if not names or not set(names) <= set(known):
+        raise InputError(f"name one or more of these benchmarks: {', '.join(known)}")
+    if json:
+        json.parent.mkdir(parents=True, exist_ok=True)
+    rows = [row for name in names for row in importlib.import_module(f"bench_{name}").run()]
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads{gpu}\n\n{table(rows)}")
+    if json:
+        with replacing(json) as scratch:
+            scratch.write_text(jsonlib.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    cli(main)
