@@ -32,15 +32,18 @@ class Clip:
     source: Path | bytes | np.ndarray = field(repr=False)
     offset: float = 0.0
     duration: float | None = None
+    max_seconds: float = MAX_SECONDS  # a small file can unpack to hours, so decoding stops here
 
     @functools.cached_property
     def waveform(self) -> np.ndarray:
         if isinstance(self.source, np.ndarray):
             return self.source.astype(np.float32, copy=False)
-        return read(self.source, self.offset, self.duration)
+        return read(self.source, self.offset, self.duration, self.max_seconds)
 
 
-def read(source: Path | bytes, offset: float = 0.0, duration: float | None = None) -> np.ndarray:
+def read(
+    source: Path | bytes, offset: float = 0.0, duration: float | None = None, max_seconds: float = MAX_SECONDS
+) -> np.ndarray:
     """Decode `duration` seconds from `offset` on, whatever the format, rate and number of channels."""
     import av
 
@@ -67,8 +70,8 @@ def read(source: Path | bytes, offset: float = 0.0, duration: float | None = Non
                 count += frame.samples
                 if duration is not None and count >= start + duration * rate:
                     break
-                if count - start > MAX_SECONDS * rate:
-                    raise InputError(f"{name} is longer than {MAX_SECONDS} s; cut it, or give an offset and a duration")
+                if count - start > max_seconds * rate:
+                    raise InputError(f"{name} is longer than {max_seconds:g} s; cut it into shorter clips")
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{name} is empty, corrupt or not audio ({error.strerror})") from None
     samples = np.concatenate(pieces or [np.zeros(0)])[start:][: None if duration is None else round(duration * rate)]
