@@ -68,3 +68,12 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".partial-{path.name}")
     yield scratch
     os.replace(scratch, path)
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a file and a line in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}" if where else str(error)) from None

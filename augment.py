@@ -1,0 +1,57 @@
+"""Make a clean clip sound like another person, in another room, on another microphone (ours).
+
+A synthesiser speaks into a perfect microphone and stops dead. A model that has heard only that fails on people.
+Each time a clip is drawn it gets a new disguise, so a few voices stand in for many.
+"""
+
+import numpy as np
+
+from audio import RATE, resample
+
+
+def disguise(waveform: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    speech = resample(waveform, RATE * np.exp(rng.uniform(-0.14, 0.14)), RATE)  # played faster, a throat sounds smaller
+    level = np.sqrt(np.mean(speech**2))
+    before, after = (rng.uniform(0, 2.0 if rng.random() < 0.06 else 0.25, 2) * RATE).astype(int)
+    length = before + len(speech) + after
+
+    size = -(-(length + RATE // 2) // 4096) * 4096  # a size that the FFT likes, with room for the echo
+    hertz = np.fft.rfftfreq(size, 1 / RATE)
+    spectrum = np.fft.rfft(np.pad(speech, (before, 0)), size)
+    if rng.random() < 0.4:
+        spectrum *= np.fft.rfft(room(rng), size)
+    if rng.random() < 0.8:
+        spectrum += np.fft.rfft(noise(length, rng), size) * level * decibels(-rng.uniform(8, 45))
+    heard = np.fft.irfft(spectrum * microphone(hertz, rng), size)[:length]
+
+    heard /= np.abs(heard).max() + 1e-9
+    if rng.random() < 0.1:
+        heard = np.clip(heard * rng.uniform(1, 3), -1, 1)  # too close to the microphone
+    return (heard * decibels(-rng.uniform(0, 30))).astype(np.float32)
+
+
+def decibels(gain: float | np.ndarray) -> float | np.ndarray:
+    return 10 ** (gain / 20)
+
+
+def room(rng: np.random.Generator) -> np.ndarray:
+    """An impulse response: the direct sound, then reflections that fade by 60 dB in 0.1 to 0.6 s."""
+    count = int(rng.uniform(0.1, 0.6) * RATE)
+    response = rng.standard_normal(count) * decibels(np.linspace(0, -60, count))
+    response *= decibels(rng.uniform(-18, 0)) / np.linalg.norm(response)
+    response[0] = 1
+    return response
+
+
+def noise(length: int, rng: np.random.Generator) -> np.ndarray:
+    """Anything from a hiss to a rumble, with an RMS of 1."""
+    size = -(-length // 4096) * 4096
+    tilt = np.maximum(np.fft.rfftfreq(size, 1 / RATE), 80) ** -rng.uniform(0, 1.2)
+    samples = np.fft.irfft(np.fft.rfft(rng.standard_normal(size)) * tilt)[:length]
+    return samples / np.sqrt(np.mean(samples**2))
+
+
+def microphone(hertz: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """An uneven frequency response, which one time in three stops at a telephone's 4 kHz."""
+    gain = decibels(np.interp(hertz, np.geomspace(80, RATE / 2, 9), rng.normal(0, 5, 9)))
+    return gain * (np.interp(hertz, [3600, 4000], [1, 0]) if rng.random() < 1 / 3 else 1)

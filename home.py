@@ -1,0 +1,173 @@
+"""The quickstart's world, as text: a home assistant's tools, and things that people say to it.
+
+Sentences come from small grammars, in which [a|b] is a choice. Whether a sentence is for training or for testing
+depends only on its words, so none is ever in both.
+"""
+
+import json
+import random
+import re
+import zlib
+from collections.abc import Callable
+
+from num2words import num2words
+
+ROOMS = ["kitchen", "bedroom", "bathroom", "living room", "office", "garage", "hallway"]
+CITIES = ["London", "Paris", "Berlin", "Madrid", "Tokyo", "Sydney", "Chicago", "Boston", "New York", "Toronto"]
+GENRES = ["jazz", "rock", "classical", "pop", "country", "blues"]
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+def tool(name: str, **properties: str) -> dict:
+    schema = {
+        "type": "object",
+        "properties": {k: {"type": v} for k, v in properties.items()},
+        "required": [*properties],
+    }
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": schema}}
+
+
+TOOLS = [
+    tool("timer", minutes="integer"),
+    tool("lights", room="string", on="boolean"),
+    tool("thermostat", degrees="integer"),
+    tool("weather", city="string"),
+    tool("music", genre="string"),
+    tool("dial", number="string"),
+]
+REQUESTS = {
+    "timer": [
+        "[set|start|make|give me|I need] [a|the|a new] [timer|countdown|alarm] for {minutes} {unit}",
+        "[set|start|give me|I need] a {minutes} minute [timer|countdown]",
+        "[remind me|wake me up|tell me|let me know] in {minutes} {unit}",
+        "[timer for|count down|time] {minutes} {unit}",
+    ],
+    "lights": [
+        "[turn|switch|put] {on} the {room} [light|lights|lamp]",
+        "[turn|switch|put|I want] the {room} [light|lights|lamp] {on}",
+        "[turn|switch] [{on} the lights|the lights {on}|{on} the light|the light {on}] in [the|my] {room}",
+        "[{room} lights {on}|lights {on} in the {room}]",
+    ],
+    "thermostat": [
+        "[set|change|turn|put] the [temperature|thermostat|heating|heat] to {degrees}[ degrees|]",
+        "[make it|I want it at|keep it at] {degrees} degrees[| in here| inside]",
+        "[heat|cool|warm] the [house|room] to {degrees} degrees",
+    ],
+    "weather": [
+        "[what's|what is|how's|how is|tell me|check|get] the [weather|forecast] [in|for] {city}[| today]",
+        "[is it|will it be] [raining|sunny|cold|warm|hot] in {city}[| today]",
+        "[what's the weather like|how cold is it|how warm is it|do I need an umbrella|weather] in {city}",
+    ],
+    "music": [
+        "[play|put on|play me|start|let's hear] [some |]{genre}[| music| songs]",
+        "[I want to|I'd like to|let's] [hear|listen to] [some |]{genre}[| music]",
+    ],
+    "dial": ["[call|dial|phone|ring] [|the number |number ]{number}", "[make a call to|connect me to] {number}"],
+}
+SMALL_TALK = {
+    "[hello|hi|hey|good morning|good afternoon|good evening][| there| assistant]": "Hello! How can I help?",
+    "[hello, |hi, |]how [are you|are you doing|is it going][| today]": "I'm doing well, thank you.",
+    "[who are you|what is your name|what's your name|tell me your name]": "I'm a small voice assistant.",
+    "[what can you do|how can you help me|what can I ask you|help me]": "Timers, lights, heating, weather, music and calls.",
+    "[okay, |great, |][thank you|thanks][| very much| a lot]": "You're welcome!",
+    "[okay, |][goodbye|bye|good night|see you later|that's all]": "Goodbye!",
+    "[tell me a joke|do you know any jokes|say something funny]": "I'd tell a lamp joke, but it's too light.",
+    "[no, |][never mind|forget it|stop|cancel that]": "Okay.",
+    "[order|buy|book|find] [me |][a pizza|a taxi|a table|a flight|some milk|a hotel]": "Sorry, I can't do that.",
+    "[open|close|lock|clean] the [door|window|curtains|car]": "Sorry, I can't do that.",
+}
+NOT_HEARD = "Sorry, I didn't catch that."
+EXAMPLES = [
+    "Set a timer for ten minutes.",
+    "Turn on the kitchen lights.",
+    "Set the temperature to twenty one degrees.",
+    "What's the weather in Paris?",
+    "Play some jazz.",
+    "Call five five five one two.",
+    "Tell me a joke.",
+]
+# Text for the replay source: questions that have nothing to do with the home.
+QUESTIONS = (
+    "[What is|Explain|Tell me about|Write a poem about|Write a short story about|Give me three facts about|Describe|"
+    "Why do people care about|How would you teach a child about|Write a quiz question on|What is the history of] "
+    "[gravity|the moon|democracy|volcanoes|photosynthesis|chess|the internet|ancient Rome|bread|whales|electricity|"
+    "friendship|inflation|Python|prime numbers|the ocean|Shakespeare|vaccines|football|Egypt|bicycles|sleep|coffee|"
+    "recursion|deserts|the piano|bees|DNA|railways|painting|black holes|money|rivers|computers|autumn|cats|India]"
+)
+
+
+def expand(grammar: str, rng: random.Random) -> str:
+    return re.sub(r"\[(.*?)\]", lambda choices: rng.choice(choices[1].split("|")), grammar)
+
+
+def sentence(text: str) -> str:
+    asks = re.match(r"(hello, |hi, )?(what|how|who|is|will|do|can|could|why)\b", text, re.IGNORECASE)
+    return text[0].upper() + text[1:] + ("?" if asks else ".")
+
+
+def held_out(text: str) -> bool:
+    return zlib.crc32(re.sub(r"\W", "", text.lower()).encode()) % 8 == 0
+
+
+def say(role: str, content: str) -> dict:
+    return {"role": role, "content": content}
+
+
+def command(rng: random.Random) -> list[dict]:
+    """A request, the call, its result, and the spoken reply to that."""
+    [name] = rng.choices(list(REQUESTS), [3, 2, 2, 2, 1, 3])
+    minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
+    degrees, sky = rng.choice([rng.randint(15, 29), rng.randint(60, 79)]), rng.choice(["sunny", "cloudy", "raining"])
+    room, on, city, genre = rng.choice(ROOMS), rng.random() < 0.5, rng.choice(CITIES), rng.choice(GENRES)
+    number, outside = "".join(rng.choices("0123456789", k=rng.randint(3, 7))), rng.randint(0, 35)
+    unit, state = "minute" if minutes == 1 else "minutes", "on" if on else "off"
+    arguments, result, reply = {
+        "timer": ({"minutes": minutes}, "ok", f"Timer set for {minutes} {unit}."),
+        "lights": ({"room": room, "on": on}, "ok", f"The {room} lights are {state}."),
+        "thermostat": ({"degrees": degrees}, "ok", f"Heating set to {degrees} degrees."),
+        "weather": (
+            {"city": city},
+            json.dumps({"sky": sky, "degrees": outside}),
+            f"It's {sky} and {outside} degrees in {city}.",
+        ),
+        "music": ({"genre": genre}, "ok", f"Playing {genre}."),
+        "dial": ({"number": number}, "ok", "Calling now."),
+    }[name]
+    text = expand(rng.choice(REQUESTS[name]), rng).format(
+        minutes=num2words(minutes).replace("-", " "),
+        degrees=num2words(degrees).replace("-", " "),
+        number=" ".join(DIGITS[int(digit)] for digit in number),
+        **{"unit": unit, "room": room, "on": state, "city": city, "genre": genre},
+    )
+    asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
+    text = expand("[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]", rng) + text
+    text += "" if "please" in text else expand("[|||||||, please| now]", rng)
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}],
+    }
+    return [say("user", sentence(text)), call, say("tool", result), say("assistant", reply)]
+
+
+def digits(rng: random.Random) -> list[dict]:
+    text = " ".join(rng.choices(DIGITS, k=rng.choice([1, 1, 1, 1, 2, 3, 4, 5])))
+    return [say("user", text.capitalize() + rng.choice("..?!")), say("assistant", f"You said {text}.")]
+
+
+def small_talk(rng: random.Random) -> list[dict]:
+    grammar, reply = rng.choice(list(SMALL_TALK.items()))
+    return [say("user", sentence(expand(grammar, rng))), say("assistant", reply)]
+
+
+def general(rng: random.Random) -> list[dict]:
+    return [say("user", sentence(expand(QUESTIONS, rng)))]
+
+
+def chats(kind: Callable[[random.Random], list[dict]], count: int, test: bool = False) -> list[list[dict]]:
+    """A digit string is never held out, or a whole digit might be."""
+    rng, found = random.Random(f"{kind.__name__} {test}"), []
+    while len(found) < count:
+        messages = kind(rng)
+        if kind is digits or held_out(messages[0]["content"]) == test:
+            found.append(messages)
+    return found

@@ -1,0 +1,74 @@
+"""Everything that a training run can be told. A recipe is this dataclass, written as TOML."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from config import InputError, located, read_toml
+from conversation import expect, parse_tool
+from data import Source
+from store import Parts
+
+
+@dataclass
+class Recipe:
+    model: Parts
+    sources: list[Source]
+    steps: int
+    learning_rate: float
+    # Prefixes of the parameters that learn: ["projector"] is stage one, ["projector", "decoder"] stage two.
+    train: list[str] = field(default_factory=lambda: ["projector"])
+    projector_learning_rate: float | None = None  # if it differs from the decoder's
+    warmup: float = 0.2  # of the steps
+    final_rate: float = 0.1  # of the peak
+    clip_norm: float = 1.0
+    pack_tokens: int = 1024
+    packs_per_step: int = 1  # over all students; a student with several accumulates their gradients
+    seed: int = 42
+    teacher: str | None = None  # by default, the backbone that the run starts from
+    tools: str | None = None  # a JSON list, saved with the model as what generate.py and the page offer it
+
+    # These change how the work is done, and not what is learnt, so they may differ when a run resumes.
+    precision: str = "auto"
+    activation_checkpointing: bool = False
+    save_every: int = 100
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        positive = "steps learning_rate projector_learning_rate clip_norm pack_tokens packs_per_step save_every"
+        for name in positive.split():
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} must be positive, not {value}")
+        if not (0 <= self.warmup <= 1 and 0 <= self.final_rate <= 1 and self.seed >= 0):
+            raise InputError("warmup and final_rate are fractions from 0 to 1, and seed is not negative")
+        if self.precision not in ("auto", "bf16", "fp32"):
+            raise InputError(f'precision must be "auto", "bf16" or "fp32", not {self.precision!r}')
+        if not self.sources or len({source.name for source in self.sources}) < len(self.sources):
+            raise InputError("a recipe needs at least one [[sources]], each with its own name")
+        if not self.train or not all(prefix.split(".")[0] in ("projector", "decoder") for prefix in self.train):
+            raise InputError(f'train must list "projector", "decoder" or parts of them, not {self.train}')
+
+    @property
+    def distils(self) -> bool:
+        return any(source.kl for source in self.sources)
+
+    @property
+    def trains_decoder(self) -> bool:
+        return any(prefix.startswith("decoder") for prefix in self.train)
+
+    def identity(self) -> dict:
+        """What must be the same for a run to be the same run."""
+        free = ("precision", "activation_checkpointing", "save_every", "tensorboard")
+        return {name: value for name, value in asdict(self).items() if name not in free}
+
+
+def read_recipe(path: Path, steps: int | None = None) -> Recipe:
+    """An installed nanovoice also finds its own recipes/ from any folder."""
+    shipped = Path(__file__).parent / path
+    recipe = read_toml(Recipe, shipped if not path.exists() and shipped.exists() else path)
+    return recipe if steps is None else replace(recipe, steps=steps)
+
+
+def read_tools(path: Path) -> list[dict]:
+    with located(str(path)):
+        return [parse_tool(tool) for tool in expect(path.read_text("utf-8-sig"), list, "the tools", encoded=True)]

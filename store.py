@@ -1,0 +1,205 @@
+"""Where a model comes from and where it goes: pretrained parts, saved folders, and the released layout.
+
+A `Blueprint` is a model that has not been built yet: its config, its tokenizer, and its tensors, still on
+disk and under the released Apriel Voice names. The modules are first made without memory, on the meta
+device, so that training can shard them before any weight is read.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import weights
+from config import InputError
+from model import SpeechModel
+from tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
+
+SMALL_ENCODER, SMALL_DECODER = "openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMAT_VERSION = 1
+# What a config.json means by leaving a key out. The last three keys are ours.
+RELEASED = {
+    "model_type": "aprielvoice",
+    "hidden_size": 4096,
+    "stack_factor": 8,
+    "norm_init": 0.4,
+    "projector_act": "swiglu",
+    "projector_ln_mid": False,
+    "pad_short_clips": True,
+    "trim_silence": False,
+    "format_version": FORMAT_VERSION,
+}
+
+
+@dataclass
+class Blueprint:
+    config: dict
+    tokenizer: Tokenizer
+    tensors: dict[str, weights.Stored]
+
+    def skeleton(self) -> SpeechModel:
+        with torch.device("meta"):
+            return SpeechModel(self.config, self.tokenizer)
+
+    def fill(self, model: SpeechModel, device: torch.device) -> SpeechModel:
+        weights.fill(released_names(model.to_empty(device=device)), self.tensors)
+        return model
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> SpeechModel:
+        """The frozen model, whole, on one device."""
+        return self.fill(self.skeleton().to(dtype).requires_grad_(False), device).eval()
+
+    def backbone(self) -> "Blueprint":
+        return Blueprint(self.config | {"audio_config": None}, self.tokenizer, self.tensors)
+
+
+def released_names(model: SpeechModel) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors, named as in the released layout. Inside `language_model.` the backbone keeps its own."""
+    nested = "text_config" in model.config["text_config"]  # a multimodal checkpoint holds its text part one level down
+    prefixes = {
+        "encoder.": "audio_tower.",
+        "projector.": "multi_modal_projector.",
+        "vision.": "language_model.model.",
+        "decoder.lm_head.": "language_model.lm_head.",
+        "decoder.": "language_model.model." + "language_model." * nested,
+    }
+    for name, tensor in model.state_dict().items():
+        ours = next(prefix for prefix in prefixes if name.startswith(prefix))
+        yield prefixes[ours] + name.removeprefix(ours), tensor
+
+
+def open_part(folder: Path, theirs: str, ours: str) -> dict[str, weights.Stored]:
+    tensors = weights.open_tensors(folder)
+    return {ours + name.removeprefix(theirs): tensor for name, tensor in tensors.items() if name.startswith(theirs)}
+
+
+def with_encoder(blueprint: Blueprint, name: str) -> Blueprint:
+    folder = weights.fetch(name)
+    config = blueprint.config | {"audio_config": weights.read_config(folder)}
+    return Blueprint(
+        config, blueprint.tokenizer, open_part(folder, "model.encoder.", "audio_tower.") | blueprint.tensors
+    )
+
+
+def open_model(name: str | Path) -> Blueprint:
+    """A saved model or a bare text backbone, by folder or by Hugging Face name."""
+    folder = weights.fetch(name)
+    config = weights.read_config(folder)
+    if config.get("model_type") != RELEASED["model_type"]:
+        return Blueprint(
+            RELEASED | {"text_config": config}, read_tokenizer(folder), open_part(folder, "", "language_model.")
+        )
+    config = RELEASED | config
+    if config["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
+    if config["projector_act"] != "swiglu":
+        raise InputError(f"{name}: projector_act {config['projector_act']!r} is not implemented")
+    # The layout lets a folder leave out its frozen parts, and name their repositories instead.
+    text_id, audio_id = config.pop("text_model_id", None), config.pop("audio_model_id", None)
+    blueprint = Blueprint(config, read_tokenizer(folder), weights.open_tensors(folder))
+    if text_id:
+        backbone = open_model(text_id)
+        config["text_config"], blueprint.tensors = backbone.config["text_config"], backbone.tensors | blueprint.tensors
+    return with_encoder(blueprint, audio_id) if audio_id else blueprint
+
+
+@dataclass
+class Parts:
+    """A recipe's [model]: the `path` of a saved model, or the parts of a new one."""
+
+    path: str | None = None
+    encoder: str | dict | None = None  # a name or a folder; or a config.json as a table, for random weights
+    decoder: str | dict | None = None
+    projector_width: int = 4096
+    pad_short_clips: bool = False  # as the released model does: 3 s of silence before a clip of under 2 s
+    trim_silence: bool = False
+
+    def __post_init__(self) -> None:
+        if self.path and vars(self) != {key: getattr(Parts, key) for key in vars(self)} | {"path": self.path}:
+            raise InputError("model.path names a saved model, which brings its own settings: remove the others")
+        if not self.path and not (self.encoder and self.decoder):
+            raise InputError("[model] needs either a path, or an encoder and a decoder")
+        if self.projector_width < 2 or self.projector_width % 2:
+            raise InputError("model.projector_width must be even and positive: SwiGLU halves it")
+
+
+def assemble(parts: Parts, seed: int) -> Blueprint:
+    """Join an encoder and a backbone with a new projector. Every rank draws the same random weights."""
+    if parts.path:
+        return open_model(parts.path)
+    if isinstance(parts.decoder, str):
+        blueprint = open_model(parts.decoder)
+    else:
+        blueprint = Blueprint(RELEASED | {"text_config": parts.decoder}, byte_tokenizer(), {})
+    if isinstance(parts.encoder, str):
+        blueprint = with_encoder(blueprint, parts.encoder)
+    else:
+        blueprint.config["audio_config"] = parts.encoder
+    blueprint.config |= {
+        "hidden_size": parts.projector_width,
+        "pad_short_clips": parts.pad_short_clips,
+        "trim_silence": parts.trim_silence,
+        "audio_token_index": blueprint.tokenizer.controls[AUDIO],
+    }
+    model = blueprint.skeleton()
+    torch.manual_seed(seed)
+    if isinstance(parts.encoder, dict):
+        model.encoder = type(model.encoder)(parts.encoder)
+    if isinstance(parts.decoder, dict):
+        model.decoder = type(model.decoder)(model.decoder.config)
+    for layer in model.projector.to_empty(device="cpu").children():
+        if isinstance(layer, torch.nn.Linear | torch.nn.RMSNorm):
+            layer.reset_parameters()
+    blueprint.tensors |= {name: tensor for name, tensor in released_names(model) if not tensor.is_meta}
+
+    # Start the projector's output as loud as a word, so that the decoder takes it for one (ours).
+    table = next(name for name, _ in released_names(model) if name.endswith("embed_tokens.weight"))
+    model.decoder.embed_tokens = torch.nn.Embedding.from_pretrained(blueprint.tensors[table][:4096].float())
+    words = model.decoder.embed(torch.arange(model.decoder.embed_tokens.num_embeddings))
+    blueprint.tensors["multi_modal_projector.ln_post.weight"].fill_(words.square().mean().sqrt())
+    return blueprint
+
+
+def hardware(precision: str = "auto") -> tuple[torch.device, torch.dtype]:
+    """A GPU if there is one, and bf16 wherever the hardware multiplies it natively."""
+    cuda = torch.cuda.is_available()
+    native = torch.cuda.is_bf16_supported(False) if cuda else torch.cpu._is_avx512_bf16_supported()
+    bf16 = precision == "bf16" or (precision == "auto" and native)
+    return torch.device("cuda" if cuda else "cpu"), torch.bfloat16 if bf16 else torch.float32
+
+
+def load(name: str | Path, precision: str = "auto") -> SpeechModel:
+    return open_model(name).build(*hardware(precision))
+
+
+def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = None) -> None:
+    """Write a new folder, all or nothing. If the model is sharded every rank calls this, and one names a folder."""
+    if folder is None:
+        return weights.write(released_names(model), None)
+    if folder.exists():
+        raise InputError(f"{folder} exists already")
+    scratch = folder.with_name(f".partial-{folder.name}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    config, tensors = model.config, released_names(model)
+    if not model.hears:  # a bare backbone goes out as transformers would have saved it
+        config, tensors = config["text_config"], ((name.removeprefix("language_model."), t) for name, t in tensors)
+    weights.write(tensors, scratch)
+    model.tokenizer.save(scratch)
+    (scratch / "config.json").write_text(json.dumps(config | ({"tools": tools} if tools else {}), indent=1))
+    scratch.rename(folder)
+
+
+def export_backbone(model: str, out: Path, /) -> None:
+    """Write a saved model's trained backbone, without its ears, as a folder that transformers loads."""
+    save(open_model(model).backbone().build(torch.device("cpu"), torch.float32), out)
+
+
+if __name__ == "__main__":
+    from config import cli
+
+    cli(export_backbone)

@@ -1,0 +1,103 @@
+"""Text <-> token ids, with control tokens kept apart from text.
+
+`encode` never produces a control token, whatever the text holds. Only chat.py, which knows what came from
+the template and what from a user, looks them up in `controls`. A pretrained checkpoint brings its own
+tokenizer.json; a model trained from scratch gets a tiktoken vocabulary of bytes.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import tiktoken
+import tokenizers
+
+from config import InputError
+
+AUDIO = "<|audio|>"
+FILES = [
+    "tokenizer.json",
+    "tokenizer.tiktoken",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Tokenizer:
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+    def __init__(self, files: dict[str, str]) -> None:
+        """`files` holds the text of the checkpoint's tokenizer files, by name."""
+        self.files = dict(files)
+        settings = json.loads(files.get("tokenizer_config.json", "{}"))
+        if "tokenizer.json" in files:
+            self.use_tokenizers(files["tokenizer.json"])
+        else:
+            self.use_tiktoken(files["tokenizer.tiktoken"], settings["control_tokens"])
+        template = files.get("chat_template.jinja") or settings.get("chat_template") or ""
+        self.template: str = template if isinstance(template, str) else template[0]["template"]
+        self.named = {  # bos_token, eos_token and so on, which templates refer to
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        eos = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id")
+        stops = [*(eos if isinstance(eos, list) else [eos]), self.controls.get(self.named.get("eos_token", ""))]
+        self.stops = {token for token in stops if token is not None}
+
+    def use_tokenizers(self, text: str) -> None:
+        whole = tokenizers.Tokenizer.from_str(text)
+        whole.no_truncation()
+        whole.no_padding()
+        whole.add_special_tokens([AUDIO])  # the released layout names a placeholder, though it is never embedded
+        self.files["tokenizer.json"] = whole.to_str()
+        spec = json.loads(self.files["tokenizer.json"])
+        # Qwen does not mark <tool_call> and <think> as special, yet they steer the model just as much.
+        added = spec["added_tokens"]
+        self.controls = {t["content"]: t["id"] for t in added if t["special"] or re.fullmatch("<.+>", t["content"])}
+        spec["added_tokens"] = [token for token in added if token["content"] not in self.controls]
+        plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self.encode = lambda text: plain.encode(text, add_special_tokens=False).ids
+        self.decode = lambda tokens: whole.decode(tokens, skip_special_tokens=False)
+
+    def use_tiktoken(self, text: str, controls: list[str]) -> None:
+        ranks = {base64.b64decode(piece): int(rank) for piece, rank in map(str.split, text.splitlines())}
+        self.controls = {name: len(ranks) + i for i, name in enumerate(controls)}
+        words = r" ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
+        encoding = tiktoken.Encoding("local", pat_str=words, mergeable_ranks=ranks, special_tokens=self.controls)
+        self.encode = encoding.encode_ordinary
+        # A vocabulary may be padded beyond the tokenizer's, and an untrained model picks those ids too.
+        self.decode = lambda tokens: encoding.decode([token for token in tokens if token < encoding.n_vocab])
+
+    def save(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    files = {name: (folder / name).read_text(encoding="utf-8-sig") for name in FILES if (folder / name).exists()}
+    if not files.keys() & {"tokenizer.json", "tokenizer.tiktoken"}:
+        raise InputError(f"{folder} has no tokenizer.json")
+    try:
+        return Tokenizer(files)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise InputError(f"{folder}: the tokenizer's files are damaged ({error})") from None
+
+
+def byte_tokenizer() -> Tokenizer:
+    """259 tokens: every byte, and three controls."""
+    ranks = "".join(f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+    settings = {
+        "control_tokens": ["<|im_start|>", "<|im_end|>", AUDIO],
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+    }
+    return Tokenizer({"tokenizer.tiktoken": ranks, "tokenizer_config.json": json.dumps(settings)})

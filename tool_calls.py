@@ -1,0 +1,125 @@
+"""How a model writes its thoughts and its tool calls, and how to read them back out of its reply.
+
+Gemma 4, Qwen3 and Llama 3 each have a syntax of their own, which their chat template writes. For a template
+that knows no tools we bring a compact one (ours), since a small model pays for every token:
+
+    set_timer(minutes: integer, label?: string) Start a timer.
+    <call>set_timer{"minutes": 5}
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+
+@dataclass
+class Reply:
+    content: str  # what is said to the user: never a thought or a call
+    calls: list[dict]  # each {"name": ..., "arguments": {...}}
+    thinking: str = ""
+    raw: str = ""
+
+
+def json_at(text: str) -> dict:
+    return json.JSONDecoder().raw_decode(text.lstrip())[0]
+
+
+def read_compact(text: str) -> tuple[str, dict]:
+    name, brace, rest = text.partition("{")
+    return name.strip(), json_at(brace + rest)
+
+
+def read_qwen(text: str) -> tuple[str, dict]:
+    call = json_at(text)
+    return call["name"], call["arguments"]
+
+
+def read_llama(text: str) -> tuple[str, dict]:
+    call = json_at('{"name": ' + text)
+    return call["name"], call["parameters"]
+
+
+def read_gemma(text: str) -> tuple[str, dict]:
+    """call:name{key:<|"|>value<|"|>} is JSON but for its bare keys and its quotation mark."""
+    pieces = text.removeprefix("call:").split('<|"|>')
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    bare = (re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece) for piece in pieces[::2])
+    pieces[::2] = (re.sub(r"(?<=[:,\[])None\b", "null", piece) for piece in bare)
+    return read_compact("".join(pieces))
+
+
+@dataclass(frozen=True)
+class Syntax:
+    call: str  # opens a call
+    read_call: Callable[[str], tuple[str, dict]]  # the text after that -> name and arguments
+    think: str = "<think>"
+    think_end: str = "</think>"
+
+    def read(self, text: str, has_tools: bool, finished: bool = True) -> Reply:
+        """Split a reply. On an unfinished one `content` only ever grows, so it can be spoken as it comes."""
+        thinking, rest = "", text.lstrip()
+        if rest.startswith(self.think):
+            thinking, _, rest = rest.removeprefix(self.think).partition(self.think_end)
+        elif not finished and self.think.startswith(rest):
+            rest = ""
+        starts = [match.end() for match in re.finditer(re.escape(self.call), rest)] if has_tools else []
+        content = rest[: starts[0] - len(self.call)] if starts else rest
+        if not finished:  # hold back half a character, and what may become the start of a call
+            content = content.rstrip("\ufffd")
+            held = [n for n in range(len(self.call)) if content.endswith(self.call[:n])]
+            content = content[: len(content) - max(held)] if has_tools else content
+        calls = []
+        for start in starts:
+            with suppress(ValueError, KeyError, TypeError, RecursionError):  # a garbled call is no call
+                name, arguments = self.read_call(rest[start:])
+                if isinstance(name, str) and isinstance(arguments, dict):
+                    calls.append({"name": name, "arguments": arguments})
+        return Reply(content.strip(), calls, thinking.strip(), text)
+
+
+COMPACT = Syntax("<call>", read_compact)
+NATIVE = {  # by a string that only this family's template holds
+    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "<|channel>thought", "<channel|>"),
+    "<tool_call>": Syntax("<tool_call>", read_qwen),
+    '"parameters": ': Syntax('{"name": ', read_llama),
+}
+
+
+def syntax_of(template: str) -> Syntax:
+    return next((syntax for mark, syntax in NATIVE.items() if mark in template), COMPACT)
+
+
+def write_call(name: str, arguments: dict) -> str:
+    return COMPACT.call + name + json.dumps(arguments, ensure_ascii=False)
+
+
+def write_tools(tools: list[dict]) -> str:
+    functions = [tool["function"] for tool in tools]
+    lines = [f"{f['name']}({write_fields(f.get('parameters') or {})}) {f.get('description') or ''}" for f in functions]
+    return "\n".join(["Tools, used as " + write_call("name", {"key": "value"}), *map(str.rstrip, lines)])
+
+
+def write_fields(schema: dict) -> str:
+    required = schema.get("required") or []
+    fields = (schema.get("properties") or {}).items()
+    return ", ".join(f"{name}{'' if name in required else '?'}: {write_type(field)}" for name, field in fields)
+
+
+def write_type(schema: dict) -> str:
+    """A JSON schema, briefly. Keywords that have no short form stay as JSON, so nothing is lost."""
+    if not isinstance(schema, dict):
+        return json.dumps(schema)
+    kind = str(schema.get("type", "any"))
+    if "enum" in schema:
+        kind = "|".join(map(str, schema["enum"]))
+    elif "items" in schema:
+        kind = f"[{write_type(schema['items'])}]"
+    elif "properties" in schema:
+        kind = f"{{{write_fields(schema)}}}"
+    rest = {
+        k: v for k, v in schema.items() if k not in ("type", "enum", "items", "properties", "required", "description")
+    }
+    notes = [schema.get("description"), rest and json.dumps(rest, ensure_ascii=False)]
+    return kind + "".join(f" ({note})" for note in notes if note)
