@@ -68,7 +68,7 @@ SMALL_TALK = {
     "[hello|hi|hey|good morning|good afternoon|good evening][| there| assistant]": "Hello! How can I help?",
     "[hello, |hi, |]how [are you|are you doing|is it going][| today]": "I'm doing well, thank you.",
     "[who are you|what is your name|what's your name|tell me your name]": "I'm a small voice assistant.",
-    "[what can you do|how can you help me|what can I ask you|help me]": "Timers, lights, heating, weather, music and calls.",
+    "[what can you do|how can you help me|what can I ask you|help me]": "Timers, lights, weather, music and more.",
     "[okay, |great, |][thank you|thanks][| very much| a lot]": "You're welcome!",
     "[okay, |][goodbye|bye|good night|see you later|that's all]": "Goodbye!",
     "[tell me a joke|do you know any jokes|say something funny]": "I'd tell a lamp joke, but it's too light.",
