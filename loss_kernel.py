@@ -84,11 +84,14 @@ def kernel(
 
 
 def differentiate(
-    logits: Tensor, teacher_logits: Tensor | None, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
+    logits: Tensor, teacher_logits: Tensor, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
 ) -> Tensor:
-    """Overwrite contiguous logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N)."""
-    N, V = logits.shape
+    """Launch one program for each row: first the rows that have a teacher, then a leaner kernel on the rest."""
+    (N, V), M = logits.shape, len(teacher_logits)
     terms = a.new_zeros(2, N)
     with torch.cuda.device_of(logits):
-        kernel[(N,)](logits, teacher_logits, targets, a, b, terms[0], terms[1], V, softcap, TILE, num_warps=WARPS)
+        for start, stop, teacher in (0, M, teacher_logits), (M, N, None):
+            if start < stop:
+                per_row = (tensor[start:] for tensor in (targets, a, b, *terms))
+                kernel[(stop - start,)](logits[start:], teacher, *per_row, V, softcap, TILE, num_warps=WARPS)
     return terms

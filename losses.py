@@ -16,14 +16,16 @@ Shapes: N rows, H hidden width, V vocabulary.
 
 import math
 import os
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-CHUNK_ROWS = 2048  # Enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
+# A chunk is big enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
+GPU_CHUNK_ROWS = 2048
+CPU_CHUNK_ROWS = 512
+CPU_TILE_WORDS = 2048  # A CPU takes the head in tiles too, so that casts and temporaries stay in its cache.
 BLOCK_LOGITS = 2**19  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
 
 
@@ -91,11 +93,13 @@ def mixture_loss(
     taught = (kl_weight != 0).nonzero()[:, 0]
     rows = torch.cat([taught, ((kl_weight == 0) & (ce_weight != 0)).nonzero()[:, 0]])
     precise = torch.promote_types(hidden.dtype, torch.float32)
-    a, b = ce_weight[rows].to(precise), kl_weight[rows].to(precise)
-    teacher = None if teacher_hidden is None or not len(taught) else (teacher_hidden.detach()[taught], teacher_head)
-    student = (hidden[rows], head) if torch.is_grad_enabled() else (hidden[rows], head.detach())
+    a, b = ce_weight.detach()[rows].to(precise), kl_weight.detach()[rows].to(precise)
+    if teacher_hidden is None or teacher_head is None or not len(taught):
+        teacher_hidden, teacher_head = hidden, head  # Of which no row is read.
+    student = hidden[rows], head if torch.is_grad_enabled() else head.detach()
+    teacher = teacher_hidden.detach()[taught].to(hidden.dtype), teacher_head.detach()
     with torch.autocast(hidden.device.type, enabled=False):
-        loss, terms = Fused.apply(*student, targets[rows].long(), a.detach(), b.detach(), teacher, softcap)
+        loss, terms = Fused.apply(*student, *teacher, targets[rows].long(), a, b, softcap)
     ce, kl = terms.new_zeros(2, len(hidden)).index_copy_(1, rows, terms)
     return loss, ce, kl
 
@@ -108,37 +112,42 @@ class Fused(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
+        teacher_hidden: Tensor,  # For the first rows only.
+        teacher_head: Tensor,
         targets: Tensor,
         a: Tensor,
         b: Tensor,
-        teacher: tuple[Tensor, Tensor] | None,
         softcap: float | None,
     ) -> tuple[Tensor, Tensor]:
         N, V = len(hidden), len(head)
-        chunks = max(1, math.ceil(N / CHUNK_ROWS))
-        size = max(1, math.ceil(N / chunks))
-        weight = head.to(hidden.dtype)
-        teacher_hidden, teacher_head = teacher or (hidden[:0], head)
-        teacher_weight = weight if teacher_head.is_set_to(head) else teacher_head.to(hidden.dtype)
-        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        # Summing chunks in bfloat16 would add a rounding error with each of them.
-        grad_head = head.new_zeros(head.shape, dtype=a.dtype) if ctx.needs_input_grad[1] else None
-        terms = a.new_zeros(2, N)
-        step = choose_differentiate(hidden)
-        for start in range(0, N, size):
-            chunk = slice(start, start + size)
-            logits = hidden[chunk] @ weight.T
-            teacher_logits = teacher_hidden[chunk].to(hidden.dtype) @ teacher_weight.T
-            split = len(teacher_logits)
-            for part, t in (slice(0, split), teacher_logits), (slice(split, size), None):
-                if len(logits[part]):
-                    terms[:, chunk][:, part] = step(
-                        logits[part], t, *(x[chunk][part] for x in (targets, a, b)), softcap
-                    )
-            if grad_hidden is not None:
-                grad_hidden[chunk] = logits @ weight
-            if grad_head is not None:
-                grad_head += logits.T @ hidden[chunk]
+        chunks = even_slices(N, GPU_CHUNK_ROWS if hidden.is_cuda else CPU_CHUNK_ROWS)
+        tiles = even_slices(V, V if hidden.is_cuda else CPU_TILE_WORDS)
+        grad_hidden = a.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        grad_head = None
+        if ctx.needs_input_grad[1]:
+            # Summing chunks in bfloat16 would add a rounding error with each of them.
+            grad_head = a.new_empty(head.shape) if len(chunks) > 1 else head.new_empty(head.shape)
+        if hidden.is_cuda:  # A CPU does better to cast each tile as it enters the cache.
+            tied = teacher_head.is_set_to(head)
+            head = head.to(hidden.dtype)
+            teacher_head = head if tied else teacher_head.to(hidden.dtype)
+        scratch = hidden.new_empty(chunks[0].stop, V)
+        teacher_scratch = hidden.new_empty(len(teacher_hidden[chunks[0]]), V)
+        terms = a.new_empty(2, N)
+
+        for rows in chunks:
+            h, teacher_h = hidden[rows], teacher_hidden[rows]
+            logits, teacher_logits = scratch[: len(h)], teacher_scratch[: len(teacher_h)]
+            for words in tiles:
+                matmul(h, head[words].T, logits[:, words])
+                matmul(teacher_h, teacher_head[words].T, teacher_logits[:, words])
+            terms[:, rows] = differentiate(logits, teacher_logits, targets[rows], a[rows], b[rows], softcap)
+            for words in tiles:
+                if grad_hidden is not None:
+                    matmul(logits[:, words], head[words], grad_hidden[rows], add=words.start > 0)
+                if grad_head is not None:
+                    matmul(logits[:, words].T, h, grad_head[words], add=rows.start > 0)
+
         terms[0].masked_fill_(targets < 0, 0)
         ctx.save_for_backward(grad_hidden, grad_head)
         ctx.mark_non_differentiable(terms)
@@ -149,40 +158,65 @@ class Fused(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         unscaled = bool(upstream == 1)  # The usual case, which saves a pass over the head's gradient.
         grads = [grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors]
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None, None, None
 
 
 def differentiate(
-    logits: Tensor, teacher_logits: Tensor | None, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
+    logits: Tensor, teacher_logits: Tensor, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
 ) -> Tensor:
-    """Overwrite logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N)."""
+    """Overwrite logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N).
+
+    `teacher_logits` covers the first rows, and is scratch too. The other rows must have b = 0.
+    """
+    on_gpu = logits.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if on_gpu and logits.dtype != torch.float64 and find_spec("triton"):
+        import loss_kernel
+
+        return loss_kernel.differentiate(logits, teacher_logits, targets, a, b, softcap)
+
+    def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        z = cap(logits, softcap)
+        peak = z.amax(1, keepdim=True)
+        exp = (z.sub_(peak) * math.log2(math.e)).exp2_()  # On a CPU, torch's exp2 can be 4 times as fast as its exp.
+        return z, peak, exp, exp.sum(1, keepdim=True)
+
     N, V = logits.shape
     terms = a.new_zeros(2, N)
-    size = max(2, BLOCK_LOGITS // V)
-    for start in range(0, N, size):
-        rows = slice(start, start + size)
-        z, y = cap(logits[rows], softcap), targets[rows, None].clamp(min=0)
-        log_q = z.log_softmax(1)
-        terms[0, rows] = -log_q.gather(1, y)[:, 0]
-        grad = log_q.exp().mul_((a[rows] + b[rows])[:, None]).scatter_add_(1, y, -a[rows, None])
-        if teacher_logits is not None:
-            log_p = cap(teacher_logits[rows], softcap).log_softmax(1)
-            p = log_p.exp()
-            terms[1, rows] = log_p.sub_(log_q).mul_(p).nansum(1)
-            grad.addcmul_(p, -b[rows, None])
+    ce, kl, a, b, targets = (column[:, None] for column in (*terms, a, b, targets.clamp(min=0)))
+    for rows in even_slices(N, max(2, BLOCK_LOGITS // V)):
+        z, peak, z_exp, z_sum = exponentiate(logits[rows])  # From here on, z and t have their peak at 0.
+        ce[rows] = z_sum.log() - z.gather(1, targets[rows])
+        grad = z_exp.mul_((a[rows] + b[rows]) / z_sum).scatter_add_(1, targets[rows], -a[rows])
+        if M := len(teacher_logits[rows]):
+            t, _, t_exp, t_sum = exponentiate(teacher_logits[rows])
+            gap = t.sub_(z[:M]).mul_(t_exp).nansum(1, keepdim=True)  # 0 log 0 is 0.
+            kl[rows][:M] = gap / t_sum + (z_sum[:M] / t_sum).log()
+            grad[:M].addcmul_(t_exp, -b[rows][:M] / t_sum)
         if softcap is not None:
-            grad.addcmul_(grad, z.square_(), value=-1 / softcap**2)
+            grad.addcmul_(grad, z.add_(peak).square_(), value=-1 / softcap**2)
         logits[rows] = grad
     return terms
 
 
-def choose_differentiate(hidden: Tensor) -> Callable[..., Tensor]:
-    wanted = hidden.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    if wanted and hidden.dtype != torch.float64 and find_spec("triton"):
-        import loss_kernel
+def matmul(x: Tensor, y: Tensor, out: Tensor, add: bool = False) -> None:
+    """out = x @ y, or out += x @ y. It runs in x's dtype, though `out` may be wider."""
+    if not len(out):
+        return
+    y = y.to(x.dtype)
+    if x.dtype == out.dtype:
+        out.addmm_(x, y, beta=add)
+    elif x.is_cuda and out.dtype == torch.float32:
+        torch.addmm(out, x, y, out_dtype=out.dtype, beta=add, out=out)
+    elif add:
+        out += x @ y
+    else:
+        out.copy_(x @ y)
 
-        return loss_kernel.differentiate
-    return differentiate
+
+def even_slices(count: int, most: int) -> list[slice]:
+    """Cut range(count) into the fewest slices of at most `most`, of even size. Nothing gives one empty slice."""
+    size = math.ceil(count / math.ceil(count / most)) if count else 1
+    return [slice(start, min(start + size, count)) for start in range(0, max(1, count), size)]
 
 
 def check(
