@@ -6,41 +6,64 @@
     positions   0   1   2   3   2   3   4       the depth in the tree
     ends        7   7   4   4   7   7   7       token i sees token j if j <= i < ends[j]
 
+Most of a pack is out of any one token's sight, and neither way of attending to it touches that part.
 `Cached`, for generation, appends each sequence's new tokens to the keys and values that it already has.
 
-Shapes: T tokens, H query heads, G key and value heads, C channels in a head, N blocks, Q queries and K keys in a block.
+Shapes: T tokens, H query heads, G key and value heads, R = H / G, C channels in a head, K keys in sight.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries (T, H, C), keys and values (T, G, C) -> (T, H, C)
-Rule = Callable[[Tensor, Tensor], Tensor]  # does token i see token j?
+BLOCK = 128
 
 
-@dataclass(frozen=True)
-class Sight:
+class Sight(NamedTuple):
     """How one kind of layer looks at the other tokens."""
 
+    head_dim: int
+    group: int  # R
     scale: float
     window: int | None = None
     two_way_images: bool = False
 
+    def oldest(self, position: int) -> int:
+        """The first position that is still in the window of `position`."""
+        return max(0, position + 1 - self.window) if self.window else 0
 
-def rule(sight: Sight, positions: Tensor, ends: Tensor, images: Tensor | None) -> Rule:
-    """The mask, as a function of indices, so that nobody has to hold all T x T of it."""
-    starts = index = torch.arange(len(ends), device=ends.device)
-    if sight.two_way_images and images is not None:
-        # An image's tokens are all in sight from its first token on.
-        continues = (images >= 0) & (images == images.roll(1))
-        starts = index.masked_fill(continues, 0).cummax(0).values
-    last_position = positions + (sight.window or 2**30)
-    return lambda i, j: (starts[j] <= i) & (i < ends[j]) & (positions[i] < last_position[j])
+
+class Mask:
+    """Who sees whom, as four numbers for each token rather than T x T."""
+
+    def __init__(self, sight: Sight, positions: Tensor, ends: Tensor, images: Tensor | None):
+        starts = torch.arange(len(ends), device=ends.device)
+        if sight.two_way_images and images is not None:
+            # All of an image's tokens come into sight with its first.
+            continues = (images >= 0) & (images == images.roll(1))
+            starts = starts.masked_fill(continues, 0).cummax(0).values
+        self.starts, self.ends, self.positions = starts.int(), ends.int(), positions.int()
+        self.expiries = self.positions + (sight.window or 2**30)
+
+    def sees(self, i: Tensor, j: Tensor) -> Tensor:
+        return (self.starts[j] <= i) & (i < self.ends[j]) & (self.positions[i] < self.expiries[j])
+
+    def blocks(self) -> tuple[Tensor, Tensor]:
+        """For each block of queries and block of keys: may any pair be in sight, and are all of them?"""
+        T = len(self.ends)
+        index = torch.arange(T + -T % BLOCK, device=self.ends.device).clamp(max=T - 1).view(-1, BLOCK)
+        i, positions = (x.aminmax(dim=1, keepdim=True) for x in (index, self.positions[index]))
+        starts, ends, expiries = (x[index].aminmax(dim=1) for x in (self.starts, self.ends, self.expiries))
+        some = (starts.min <= i.max) & (i.min < ends.max) & (positions.min < expiries.max)
+        every = (starts.max <= i.min) & (i.max < ends.min) & (positions.max < expiries.min)
+        return some, every
 
 
 @dataclass
@@ -51,32 +74,72 @@ class Packed:
 
     def attention(self, sights: list[Sight]) -> list[Attend]:
         """One function for each layer. Layers of a kind share theirs, with its mask."""
-        kinds = {
-            sight: gathered_attention(rule(sight, self.positions, self.ends, self.images), self.ends, sight.scale)
-            for sight in dict.fromkeys(sights)
-        }
+        kinds = {}
+        for sight in dict.fromkeys(sights):
+            method = flex if self.ends.is_cuda and 16 <= sight.head_dim <= 256 else gathered
+            kinds[sight] = method(sight, Mask(sight, self.positions, self.ends, self.images))
         return [kinds[sight] for sight in sights]
 
 
-def gathered_attention(sees: Rule, ends: Tensor, scale: float, Q: int = 32) -> Attend:
-    """Cut the queries into blocks and hand each block only the keys that it sees, which in a pack are few."""
-    T = len(ends)
-    index = torch.arange(T, device=ends.device)
-    queries = F.pad(index, (0, -T % Q), value=T - 1).view(-1, Q, 1)
-    needed = torch.stack([sees(block, index).any(0) for block in queries])  # (N, T)
-    keys = needed.argsort(descending=True, stable=True)[:, : int(needed.sum(1).max())]  # (N, K), the needed ones first
-    bias = torch.where(sees(queries, keys[:, None]), 0.0, -torch.inf)  # (N, Q, K)
-    N, K = keys.shape
-    keys = keys.flatten()
+def fold(q: Tensor, group: int) -> Tensor:
+    """(T, H, C) -> (G, T * R, C): the query heads that share a key head become more rows of one matrix product."""
+    return q.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+
+def unfold(out: Tensor, group: int) -> Tensor:
+    return out.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+
+def gathered(sight: Sight, mask: Mask, Q: int = BLOCK) -> Attend:
+    """Plain attention, a block of queries at a time, over only the keys that the block sees."""
+    index = torch.arange(len(mask.ends), device=mask.ends.device)
+    keys, biases = [], []
+    for queries in index[:, None].split(Q):
+        seen = mask.sees(queries, index)
+        wanted = seen.any(0)
+        # A few masked keys more cost less than a new shape, for which the CPU's library compiles a new kernel.
+        count = int(wanted.sum())
+        keys.append(wanted.argsort(descending=True, stable=True)[: count + -count % 32])
+        biases.append(torch.where(seen[:, keys[-1]], 0, -torch.inf).bfloat16()[:, None])
+    counts, all_keys = [len(block) for block in keys], torch.cat(keys)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        G, C = k.shape[1:]
-        # The query heads that share a key head become more rows of one matrix product.
-        q = F.pad(q * scale, (0, 0, 0, 0, 0, -T % Q)).view(N, Q, G, -1, C).permute(0, 2, 3, 1, 4).flatten(2, 3)
-        k, v = (x.index_select(0, keys).view(N, K, G, C).transpose(1, 2) for x in (k, v))
-        scores = (q @ k.mT).view(N, G, -1, Q, K) + bias[:, None, None].to(q.dtype)
-        out = scores.softmax(-1).flatten(2, 3) @ v
-        return out.view(N, G, -1, Q, C).permute(0, 3, 1, 2, 4).reshape(N * Q, -1, C)[:T]
+        qs = fold(q * sight.scale, sight.group).split(Q * sight.group, 1)
+        ks, vs = (x.index_select(0, all_keys).transpose(0, 1).split(counts, 1) for x in (k, v))
+        outs = []
+        for q, k, v, bias in zip(qs, ks, vs, biases):
+            scores = (q @ k.mT).unflatten(1, (-1, sight.group)) + bias  # (G, queries, R, K)
+            outs.append(scores.softmax(-1, dtype=v.dtype).flatten(1, 2) @ v)
+        return unfold(torch.cat(outs, 1), sight.group)
+
+    return torch.compiler.disable(attend) if index.is_cuda else attend
+
+
+@cache
+def flex_kernel() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention)
+
+
+OPTIONS: dict = {}
+
+
+def flex(sight: Sight, mask: Mask) -> Attend:
+    """FlexAttention: a fused kernel that skips blocks out of sight, and applies the mask only where a block is mixed."""
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = blocks[None, None].int()
+        return blocks.sum(-1).int(), blocks.argsort(descending=True, stable=True).int()
+
+    T, (some, every), kernel = len(mask.ends), mask.blocks(), flex_kernel()
+    blocks = BlockMask.from_kv_blocks(
+        *listed(some & ~every), *listed(every), BLOCK, lambda b, h, i, j: mask.sees(i, j), (T, T)
+    )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        return kernel(q, k, v, block_mask=blocks, scale=sight.scale, enable_gqa=True, kernel_options=OPTIONS)[
+            0
+        ].transpose(0, 1)
 
     return attend
 
@@ -89,13 +152,13 @@ class KVCache:
         self.layers: dict[int, Tensor] = {}  # (2, G, capacity, C)
 
     def write(self, layer: int, start: int, new: Tensor) -> Tensor:
-        """Put (2, G, T, C) at `start`, and return everything up to its end."""
+        """Put (2, G, T, C) at `start`, and return the layer's whole store."""
         end = start + new.shape[2]
-        store = self.layers.get(layer, new[:, :, :0])
-        if end > store.shape[2]:
-            store = self.layers[layer] = F.pad(store[:, :, :start], (0, 0, 0, max(end, 2 * store.shape[2]) - start))
+        store = self.layers.get(layer, new)
+        if store is new or end > store.shape[2]:
+            store = self.layers[layer] = F.pad(store[:, :, :start], (0, 0, 0, max(end, 2 * start) - start))
         store[:, :, start:end] = new
-        return store[:, :, :end]
+        return store
 
     def crop(self, length: int) -> None:
         self.length = min(self.length, length)
@@ -113,35 +176,31 @@ class Cached:
         self, caches: list[KVCache], counts: list[int], device: torch.device | str, images: Tensor | None = None
     ):
         self.caches, self.counts, self.images = caches, counts, images
-        self.starts = [cache.length for cache in caches]
-        positions = [start + i for start, count in zip(self.starts, counts) for i in range(count)]
-        self.positions = torch.tensor(positions, device=device)
+        self.spans = [range(cache.length, cache.length + count) for cache, count in zip(caches, counts)]
+        self.positions = torch.tensor([position for span in self.spans for position in span], device=device)
 
     def attention(self, sights: list[Sight]) -> list[Attend]:
-        for cache, start, count in zip(self.caches, self.starts, self.counts):
-            cache.length = start + count
+        for sequence, span in zip(self.caches, self.spans):
+            sequence.length = span.stop
         masks = {sight: [self.mask(sight, b) for b in range(len(self.caches))] for sight in dict.fromkeys(sights)}
         return [partial(self.attend, layer, sight, masks[sight]) for layer, sight in enumerate(sights)]
 
     def mask(self, sight: Sight, b: int) -> Tensor | None:
-        start, count = self.starts[b], self.counts[b]
-        if count == 1:
+        """(new tokens * R, K). A single new token needs none: it sees all that is in its window."""
+        span = self.spans[b]
+        if len(span) == 1:
             return None
-        index = torch.arange(start + count, device=self.positions.device)
-        images = None if self.images is None else F.pad(self.images.split(self.counts)[b], (start, 0), value=-1)
-        sees = rule(sight, index, torch.full_like(index, len(index)), images)
-        return sees(index[start:, None], index[oldest(sight, start) :])
+        index = torch.arange(span.stop, device=self.positions.device)
+        images = None if self.images is None else F.pad(self.images.split(self.counts)[b], (span.start, 0), value=-1)
+        mask = Mask(sight, index, torch.full_like(index, span.stop), images)
+        return mask.sees(index[span.start :, None], index[sight.oldest(span.start) :]).repeat_interleave(sight.group, 0)
 
     def attend(self, layer: int, sight: Sight, masks: list[Tensor | None], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        queries = q.transpose(0, 1)[None].split(self.counts, 2)
+        queries = fold(q, sight.group)[None].split([count * sight.group for count in self.counts], 2)
         pairs = torch.stack([k, v]).transpose(1, 2).split(self.counts, 2)
         outs = []
-        for cache, start, mask, query, pair in zip(self.caches, self.starts, masks, queries, pairs):
-            keys, values = cache.write(layer, start, pair)[:, None, :, oldest(sight, start) :]
-            outs.append(F.scaled_dot_product_attention(query, keys, values, mask, scale=sight.scale, enable_gqa=True))
-        return torch.cat(outs, 2)[0].transpose(0, 1)
-
-
-def oldest(sight: Sight, position: int) -> int:
-    """The first position that is still in the window of `position`."""
-    return max(0, position + 1 - sight.window) if sight.window else 0
+        for sequence, span, mask, query, pair in zip(self.caches, self.spans, masks, queries, pairs):
+            store = sequence.write(layer, span.start, pair)
+            keys, values = store[:, :, sight.oldest(span.start) : span.stop].chunk(2)
+            outs.append(F.scaled_dot_product_attention(query, keys, values, mask, scale=sight.scale))
+        return unfold(torch.cat(outs, 2)[0], sight.group)

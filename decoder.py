@@ -89,6 +89,8 @@ class Decoder(nn.Module):
             self.lm_head = linear(config.hidden_size, config.vocab_size)
         self.sights = [
             Sight(
+                head_dim=layer.head_dim,
+                group=config.heads // layer.kv_heads,
                 scale=1.0 if config.sandwich else layer.head_dim**-0.5,
                 window=layer.window,
                 two_way_images=config.two_way_images and layer.window is not None,
@@ -107,6 +109,11 @@ class Decoder(nn.Module):
             # Gemma rounds the scale to the weights' dtype first: in bf16, the root of 2816 is 53.
             return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)
         return embeds
+
+    def compile_layers(self) -> None:
+        """For training on a GPU: fuse the norms, rotations and expert shuffles. Layers of a kind share one program."""
+        for layer in self.layers:
+            layer.compile()
 
     def forward(self, embeds: Tensor, view: Packed | Cached) -> Tensor:
         """(T, D) embeddings -> (T, D) hidden rows."""
