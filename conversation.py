@@ -17,14 +17,12 @@ import io
 import json
 import math
 import reprlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audio import MAX_SECONDS, Clip
-from config import InputError
+from config import InputError, located
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -242,12 +240,3 @@ def from_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON ({str(error).replace('line 1 ', '')})") from None
-
-
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    """Put `where` in front of any complaint about the input."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None

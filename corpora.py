@@ -19,18 +19,8 @@ import numpy as np
 
 import tables
 from audio import RATE, Clip, resample
-from config import InputError
-from conversation import (
-    Conversation,
-    expect,
-    from_json,
-    locate,
-    located,
-    parse,
-    speech_task,
-    stretch,
-    transcription,
-)
+from config import InputError, located
+from conversation import Conversation, expect, from_json, locate, parse, speech_task, stretch, transcription
 
 AUDIO = ("audio_filepath", "audio", "file_name", "audio_file", "path", "source")
 TEXT = ("text", "sentence", "transcription", "transcript", "normalized_text", "answer", "target", "label")

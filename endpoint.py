@@ -36,3 +36,15 @@ def post(base_url: str, route: str, payload: dict) -> bytes:
         except (OSError, http.client.HTTPException) as error:
             problem = f"{url} did not answer ({getattr(error, 'reason', error)})"
     raise ConnectionError(problem)
+
+
+def ask(llm: str, messages: list[dict]) -> str:
+    """The reply of the chat model that `llm` names as MODEL@URL."""
+    model, _, url = llm.rpartition("@")
+    body = post(url, "chat/completions", {"model": model, "messages": messages, "temperature": 0})
+    try:
+        return json.loads(body)["choices"][0]["message"]["content"].rpartition("</think>")[2].strip()
+    except AttributeError:  # a refusal has no content
+        return ""
+    except (ValueError, LookupError, TypeError):
+        raise ConnectionError(f"{url} did not answer with a chat completion: {body[:200]!r}") from None
