@@ -54,6 +54,7 @@ def read_gemma(text: str) -> tuple[str, dict]:
 class Syntax:
     call: str  # opens a call
     read_call: Callable[[str], tuple[str, dict]]  # the text after that -> name and arguments
+    call_end: str = ""  # without one, nothing but calls can follow a call
     think: str = "<think>"
     think_end: str = "</think>"
 
@@ -65,7 +66,8 @@ class Syntax:
         elif not finished and self.think.startswith(rest):
             rest = ""
         starts = [match.end() for match in re.finditer(re.escape(self.call), rest)] if has_tools else []
-        content = rest[: starts[0] - len(self.call)] if starts else rest
+        content, *written = rest.split(self.call) if has_tools else [rest]
+        content += "".join(call.partition(self.call_end)[2] for call in written if self.call_end)
         if not finished:  # hold back half a character, and what may become the start of a call
             content = content.rstrip("\ufffd")
             held = [n for n in range(len(self.call)) if content.endswith(self.call[:n])]
@@ -81,8 +83,8 @@ class Syntax:
 
 COMPACT = Syntax("<call>", read_compact)
 NATIVE = {  # by a string that only this family's template holds
-    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "<|channel>thought", "<channel|>"),
-    "<tool_call>": Syntax("<tool_call>", read_qwen),
+    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "<tool_call|>", "<|channel>thought", "<channel|>"),
+    "<tool_call>": Syntax("<tool_call>", read_qwen, "</tool_call>"),
     '"parameters": ': Syntax('{"name": ', read_llama),
 }
 

@@ -19,3 +19,12 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs ../shared")
     return folder
+
+
+@pytest.fixture
+def toy():
+    """The tiny random model of recipes/toy.toml, in fp32 on the CPU."""
+    import store
+    from recipe import read_recipe
+
+    return store.assemble(read_recipe(ROOT / "recipes/toy.toml").model, 0).build(torch.device("cpu"), torch.float32)
