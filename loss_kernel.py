@@ -15,13 +15,13 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 8192
-WARPS = 16
+OPTIONS = {"num_warps": 16, "enable_fp_fusion": True}
 
 
 @triton.jit
 def load(row: tl.tensor, columns: tl.tensor, V: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
-    """Capped logits in float32. Columns outside the vocabulary are -inf, which is probability zero."""
-    inside = (columns >= 0) & (columns < V)
+    """Capped logits in float32. Columns past the vocabulary are -inf, which is probability zero."""
+    inside = columns < V
     z = tl.load(row + columns, mask=inside, other=0.0).to(tl.float32)
     if SOFTCAP is not None:
         z = SOFTCAP - 2 * SOFTCAP / (1 + tl.exp(z * (2 / SOFTCAP)))  # SOFTCAP * tanh(z / SOFTCAP)
@@ -35,7 +35,7 @@ def advance(z: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.ten
     return new_peak, tl.exp(z - new_peak), tl.exp(peak - new_peak)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["targets", "ce_weight", "kl_weight", "ce", "kl"])
 def kernel(
     logits: tl.tensor,
     teacher_logits: tl.tensor,
@@ -51,7 +51,7 @@ def kernel(
     row = tl.program_id(0).to(tl.int64)  # row * V passes 2**31 at 8,192 rows of Gemma's vocabulary.
     student = logits + row * V
     target, a, b = tl.load(targets + row), tl.load(ce_weight + row), tl.load(kl_weight + row)
-    z_target = load(student, target, V, SOFTCAP)
+    z_target = load(student, tl.maximum(target, 0), V, SOFTCAP)
 
     # The peaks start finite, or a first tile that is all -inf would give exp(-inf + inf).
     z_peak, t_peak = -3e38, -3e38
@@ -71,8 +71,8 @@ def kernel(
         tl.store(kl + row, gap / t_sum + (z_peak - t_peak) + tl.log(z_sum / t_sum))
 
     # Walk back, since the end of the row is still in the cache.
-    for start in range((V - 1) // TILE * TILE, -1, -TILE):
-        columns = tl.multiple_of(start, TILE) + tl.arange(0, TILE)
+    for start in range(0, V, TILE):
+        columns = (V - 1) // TILE * TILE - start + tl.arange(0, TILE)
         z = load(student, columns, V, SOFTCAP)
         grad = (a + b) / z_sum * tl.exp(z - z_peak) - tl.where(columns == target, a, 0.0)
         if teacher_logits is not None:
@@ -93,5 +93,5 @@ def differentiate(
         for start, stop, teacher in (0, M, teacher_logits), (M, N, None):
             if start < stop:
                 per_row = (tensor[start:] for tensor in (targets, a, b, *terms))
-                kernel[(stop - start,)](logits[start:], teacher, *per_row, V, softcap, TILE, num_warps=WARPS)
+                kernel[(stop - start,)](logits[start:], teacher, *per_row, V, softcap, TILE, **OPTIONS)
     return terms
