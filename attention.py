@@ -58,9 +58,10 @@ class Mask:
     def blocks(self) -> tuple[Tensor, Tensor]:
         """For each block of queries and block of keys: may any pair be in sight, and are all of them?"""
         T = len(self.ends)
-        index = torch.arange(T + -T % BLOCK, device=self.ends.device).clamp(max=T - 1).view(-1, BLOCK)
-        i, positions = (x.aminmax(dim=1, keepdim=True) for x in (index, self.positions[index]))
-        starts, ends, expiries = (x[index].aminmax(dim=1) for x in (self.starts, self.ends, self.expiries))
+        index = torch.arange(T + -T % BLOCK, device=self.ends.device).view(-1, BLOCK)
+        real = index.clamp(max=T - 1)
+        i, positions = (x.aminmax(dim=1, keepdim=True) for x in (index, self.positions[real]))
+        starts, ends, expiries = (x[real].aminmax(dim=1) for x in (self.starts, self.ends, self.expiries))
         some = (starts.min <= i.max) & (i.min < ends.max) & (positions.min < expiries.max)
         every = (starts.max <= i.min) & (i.max < ends.min) & (positions.max < expiries.min)
         return some, every
@@ -76,9 +77,20 @@ class Packed:
         """One function for each layer. Layers of a kind share theirs, with its mask."""
         kinds = {}
         for sight in dict.fromkeys(sights):
-            method = flex if self.ends.is_cuda and 16 <= sight.head_dim <= 256 else gathered
-            kinds[sight] = method(sight, Mask(sight, self.positions, self.ends, self.images))
+            mask = Mask(sight, self.positions, self.ends, self.images)
+            if not self.ends.is_cuda:
+                kinds[sight] = gathered(sight, mask, BLOCK)
+            else:
+                # Gemma 4's heads of 512 overflow a fused kernel's shared memory, and are wide enough for plain matmuls.
+                attend = flex(sight, mask) if 16 <= sight.head_dim <= 256 else gathered(sight, mask, 4 * BLOCK)
+                kinds[sight] = torch.compiler.disable(attend)  # or a compiled layer would be tied to this one pack
         return [kinds[sight] for sight in sights]
+
+    def padded(self, extra: int) -> "Packed":
+        """With `extra` more tokens, each of which sees only itself."""
+        ends = torch.cat([self.ends, len(self.ends) + 1 + torch.arange(extra, device=self.ends.device)])
+        images = None if self.images is None else F.pad(self.images, (0, extra), value=-1)
+        return Packed(F.pad(self.positions, (0, extra)), ends, images)
 
 
 def fold(q: Tensor, group: int) -> Tensor:
@@ -90,7 +102,7 @@ def unfold(out: Tensor, group: int) -> Tensor:
     return out.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
 
-def gathered(sight: Sight, mask: Mask, Q: int = BLOCK) -> Attend:
+def gathered(sight: Sight, mask: Mask, Q: int) -> Attend:
     """Plain attention, a block of queries at a time, over only the keys that the block sees."""
     index = torch.arange(len(mask.ends), device=mask.ends.device)
     keys, biases = [], []
@@ -112,7 +124,7 @@ def gathered(sight: Sight, mask: Mask, Q: int = BLOCK) -> Attend:
             outs.append(scores.softmax(-1, dtype=v.dtype).flatten(1, 2) @ v)
         return unfold(torch.cat(outs, 1), sight.group)
 
-    return torch.compiler.disable(attend) if index.is_cuda else attend
+    return attend
 
 
 @cache
@@ -120,11 +132,11 @@ def flex_kernel() -> Callable[..., Tensor]:
     return torch.compile(flex_attention)
 
 
-OPTIONS: dict = {}
+OPTIONS: dict = {"BACKEND": "TRITON"}
 
 
 def flex(sight: Sight, mask: Mask) -> Attend:
-    """FlexAttention: a fused kernel that skips blocks out of sight, and applies the mask only where a block is mixed."""
+    """FlexAttention: a fused kernel that skips the blocks out of sight, and masks only those partly in sight."""
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
         blocks = blocks[None, None].int()

@@ -7,6 +7,7 @@ Shapes: T tokens, D width, V vocabulary, H query heads, G key and value heads, C
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from architecture import DecoderConfig, LayerConfig
@@ -80,6 +81,7 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig):
         super().__init__()
         self.config = config
+        self.pack_tokens = 0  # see compile_layers
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)  # at torch's 1.0, a tied head would start far too sure
         kind = SandwichLayer if config.sandwich else Layer
@@ -110,16 +112,24 @@ class Decoder(nn.Module):
             return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)
         return embeds
 
-    def compile_layers(self) -> None:
-        """For training on a GPU: fuse the norms, rotations and expert shuffles. Layers of a kind share one program."""
+    def compile_layers(self, pack_tokens: int) -> None:
+        """For training on a GPU: fuse the norms, the rotations and the shuffles between experts.
+
+        Packs are padded to `pack_tokens` from now on, so that each kind of layer is compiled once. Only `forward` is
+        compiled, which leaves the hooks of FSDP and of activation checkpointing outside.
+        """
+        self.pack_tokens = pack_tokens
         for layer in self.layers:
-            layer.compile()
+            layer.forward = torch.compile(layer.forward, dynamic=False)
 
     def forward(self, embeds: Tensor, view: Packed | Cached) -> Tensor:
         """(T, D) embeddings -> (T, D) hidden rows."""
+        x = embeds
+        if isinstance(view, Packed) and self.pack_tokens:
+            extra = -len(x) % self.pack_tokens
+            x, view = F.pad(x, (0, 0, 0, extra)), view.padded(extra)
         ropes = [layer.rope for layer in self.config.layers]
         tables = {rope: rope.tables(view.positions) for rope in dict.fromkeys(ropes)}
-        x = embeds
         for layer, rope, attend in zip(self.layers, ropes, view.attention(self.sights)):
             x = layer(x, *tables[rope], attend)
-        return self.norm(x)
+        return self.norm(x[: len(embeds)])

@@ -53,6 +53,10 @@ def reference(family, vocab_size=101, image_token_id=None, **changes):
             text_config=GEMMA4_TEXT | changes | {"vocab_size": vocab_size},
             vision_config=dict(GEMMA4_VISION),
             image_token_id=vocab_size - 1 if image_token_id is None else image_token_id,
+            boi_token_id=vocab_size - 3,
+            eoi_token_id=vocab_size - 2,
+            audio_token_id=0,
+            video_token_id=0,
             vision_soft_tokens_per_image=70,
         )
     else:

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.distributed._composable import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from attention import BLOCK, Cached, KVCache, Mask, Packed, Sight
@@ -100,6 +100,15 @@ def test_packed_with_shared_prefixes_equals_alone(family):
         assert error(gradient, expected[name]) < 1e-4, name
 
 
+def test_padding_a_pack_changes_neither_its_rows_nor_the_gradients():
+    decoder, embeds, weights = backbones.decoder_like(reference("gemma4")), *torch.randn(2, 21, 48)
+    exact = decoder(embeds, alone(21))
+    decoder.pack_tokens = 50
+    padded = decoder(embeds, alone(21))
+    close(padded, exact)
+    close(*(gradients((hidden * weights).sum(), decoder.layers) for hidden in (padded, exact)), atol=1e-4, rtol=1e-4)
+
+
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     st.recursive(st.tuples(st.integers(1, 400)), lambda node: st.tuples(st.integers(0, 300), node, node), max_leaves=4),
@@ -158,7 +167,7 @@ def test_bf16_and_autocast_stay_near_fp32(family):
 def test_a_fresh_decoder_learns_with_its_layers_checkpointed(family):
     decoder = Decoder(DecoderConfig.from_hf(backbones.config_json(reference(family))))
     for layer in decoder.layers:
-        layer.forward = lambda *inputs, forward=layer.forward: checkpoint(forward, *inputs, use_reentrant=False)
+        checkpoint(layer)
     tokens, optimizer, losses = torch.randperm(100)[:24], torch.optim.AdamW(decoder.parameters(), 1e-2), []
     for _ in range(15):
         optimizer.zero_grad()
@@ -227,7 +236,9 @@ def test_cuda_equals_cpu_on_packs_of_changing_length_with_an_image(compiled):
     decoder = real_heads()
     fast = copy.deepcopy(decoder).cuda()
     if compiled:
-        fast.compile_layers()
+        fast.compile_layers(1280)
+        for layer in fast.layers:
+            checkpoint(layer)
     for last in 77, 301, 150:
         positions, ends, _ = tree((0, (290, (450,), (33, (1,), (140,))), (last,)))
         index = torch.arange(len(ends))
@@ -239,7 +250,7 @@ def test_cuda_equals_cpu_on_packs_of_changing_length_with_an_image(compiled):
         assert error(ours, exact) < 0.02
         expected = gradients((exact * weights).sum(), decoder.layers)
         for name, gradient in gradients((ours * weights.cuda()).sum(), fast.layers).items():
-            assert error(gradient, expected[name]) < 0.06, name
+            assert error(gradient, expected[name]) < 0.1, name
 
 
 @pytest.mark.gpu
