@@ -17,6 +17,12 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy .
 
+# Only the files with GPU tests are collected, since the others import audio libraries that a GPU node may lack.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: this Python sees no GPU')"
+	$(PYTHON) -m pytest -q -m gpu $$(grep -lE 'mark\.gpu|\bCUDA\b' tests/test_*.py)
+	$(PYTHON) bench.py loss moe --json runs/gpu-check.json
+
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
