@@ -8,8 +8,12 @@ Shapes: N samples, F spectrogram columns, M mel bands.
 
 import functools
 import io
+import math
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -23,6 +27,7 @@ HOP = RATE * 10 // 1000  # and there is one every 10 ms
 MAX_SECONDS = 3600
 # FFmpeg also knows playlists, which open other files and URLs. Only these containers hold nothing but sound.
 CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,nistsphere"
+Blocks = Generator[tuple[np.ndarray, int], None, None]  # (N, channels) samples, and their rate
 
 
 @dataclass(eq=False)
@@ -46,40 +51,70 @@ def read(
 ) -> np.ndarray:
     """Decode `duration` seconds from `offset` on, whatever the format, rate and number of channels."""
     import av
+    import soundfile
 
     name = source if isinstance(source, Path) else "the audio"
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{name} not found")
-    pieces, start, rate, count = [], None, RATE, 0
+    pieces, rate, count = [np.zeros(0, np.float32)], RATE, 0
     try:
-        with (
-            source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
-            av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container,
-        ):
-            if not container.streams.audio:
-                raise InputError(f"{name} has no sound track")
-            stream, to_float = container.streams.audio[0], av.AudioResampler(format="flt")
-            if seek := offset > 1:  # land early: lossy decoders need a run-up
-                container.seek(int((offset - 1) * av.time_base))
-            for frame in container.decode(stream):
-                if start is None:
-                    rate, origin = frame.sample_rate, (stream.start_time or 0) * (stream.time_base or 0)
-                    start = round((offset - (frame.time - origin if seek else 0)) * rate)
-                for piece in to_float.resample(frame):
-                    pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(1))
-                count += frame.samples
-                if duration is not None and count >= start + duration * rate:
-                    break
-                if count - start > max_seconds * rate:
-                    raise InputError(f"{name} is longer than {max_seconds:g} s; cut it into shorter clips")
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"{name} is empty, corrupt or not audio ({error.strerror})") from None
-    samples = np.concatenate(pieces or [np.zeros(0)])[start:][: None if duration is None else round(duration * rate)]
-    if not len(samples):
-        raise InputError(f"{name} holds no sound" + (f" after {offset} s" if offset else ""))
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            decode = decode_big_endian if file.read(4) == b"RIFX" else decode_any
+            file.seek(0)
+            with closing(decode(file, offset)) as blocks:
+                for block, rate in blocks:
+                    pieces.append(block.mean(1, dtype=np.float32))
+                    count += len(block)
+                    if count > min(math.inf if duration is None else duration, max_seconds) * rate:
+                        break
+    except (av.FFmpegError, soundfile.LibsndfileError, OSError, ValueError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "error_string", error)
+        raise InputError(f"{name} is empty, corrupt or not audio ({cause})") from None
+    seconds = min(count / rate, math.inf if duration is None else duration)
+    if seconds > max_seconds:
+        raise InputError(f"{name} is longer than {max_seconds:g} s; cut it into shorter clips")
+    if not seconds:
+        raise InputError(f"{name} holds no sound" + (f" after {offset:g} s" if offset else ""))
+    if duration is not None and seconds < duration - 0.5:  # more than rounding explains
+        raise InputError(f"{name} ends at {offset + seconds:.2f} s, before offset + duration = {offset + duration:g} s")
+    samples = np.concatenate(pieces)[: round(seconds * rate)]
     if not np.isfinite(samples).all():
         raise InputError(f"{name} is corrupt: some samples are not finite")
-    return resample(samples, rate, RATE)
+    waveform = resample(samples, rate, RATE)
+    return waveform if len(waveform) else np.zeros(1, np.float32)
+
+
+def decode_any(file: BinaryIO, offset: float) -> Blocks:
+    import av
+
+    with av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container:
+        if not container.streams.audio:
+            raise ValueError("it has no sound track")
+        stream, to_float, skip = container.streams.audio[0], av.AudioResampler(format="flt"), None
+        if seek := offset > 1:  # land early: lossy decoders need a run-up
+            container.seek(int((offset - 1) * av.time_base))
+        for packet, frame in ((packet, frame) for packet in container.demux(stream) for frame in packet.decode()):
+            if skip is None:
+                landed = frame.time - (stream.start_time or 0) * (stream.time_base or 0) if seek else 0
+                skip = round((offset - landed) * frame.sample_rate)
+            if stream.codec_context.name == "pcm_f24le":
+                # FFmpeg takes 24-bit integers in 4 bytes for floats. Windows puts them at the top, ALSA at the bottom.
+                integers = np.frombuffer(bytes(packet), "<i4", frame.samples * frame.layout.nb_channels)
+                samples = (integers << 8 if (integers & 0xFF).any() else integers) / 2**31
+            else:
+                samples = np.concatenate([piece.to_ndarray() for piece in to_float.resample(frame)], axis=1)
+            yield samples.reshape(frame.samples, -1)[skip:], frame.sample_rate
+            skip = max(skip - frame.samples, 0)
+
+
+def decode_big_endian(file: BinaryIO, offset: float) -> Blocks:
+    """The one kind of WAV that FFmpeg refuses."""
+    import soundfile
+
+    with soundfile.SoundFile(file) as sound:
+        sound.seek(min(round(offset * sound.samplerate), sound.frames))
+        for block in sound.blocks(2**14, always_2d=True):
+            yield block, sound.samplerate
 
 
 def write(path: Path, waveform: np.ndarray) -> None:

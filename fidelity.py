@@ -73,7 +73,7 @@ def check_spoken_form(written: str, said: str) -> None:
 def check_transcript(said: str, heard: str, tolerance: float) -> None:
     """Count wrong letters, not words: "a lot" for "allot" is a near miss. A recogniser may write numbers either way."""
     errors = []
-    for normalise in (spoken.spell, english_normaliser()):
+    for normalise in (spoken.spell, digit_by_digit):
         wanted, found = (re.sub(r"\W", "", normalise(text).casefold()) for text in (said, heard))
         errors.append(jiwer.cer(wanted, found) if wanted else 1.0)
     if min(errors) > tolerance:
@@ -81,6 +81,11 @@ def check_transcript(said: str, heard: str, tolerance: float) -> None:
 
 
 english_normaliser = functools.cache(EnglishTextNormalizer)
+
+
+def digit_by_digit(text: str) -> str:
+    """Both "nine oh five" and "905" come out as "nine zero five", so that a wrong digit counts as a wrong word."""
+    return re.sub(r"\d", lambda digit: spoken.digits(digit[0]), english_normaliser()(text))
 
 
 def judge_turn(written: str, heard: str, llm: str) -> None:
@@ -113,7 +118,7 @@ def whisper(waveform: np.ndarray, script: str, name: str = "openai/whisper-base"
     """What Whisper hears in a clip of up to 30 s that is meant to say `script`.
 
     Ours: Whisper first follows the script like a proofreader, in one pass. Left to itself it takes a pass for each
-    token, and misspells a fifth of the letters in espeak's speech. Only if it objects does it write its own transcript.
+    token, and misspells a fifth of the letters in espeak's speech. It starts afresh only if it loses its place.
     """
     from transformers.modeling_outputs import BaseModelOutput
 
@@ -128,17 +133,20 @@ def whisper(waveform: np.ndarray, script: str, name: str = "openai/whisper-base"
     tokens = tokenizer.encode(f" {script.strip()}", add_special_tokens=False, split_special_tokens=True)
     room = model.config.max_target_positions - len(prompt)
     if len(tokens) <= room:
-        logits = model(encoder_outputs=encoded, decoder_input_ids=torch.tensor([prompt + tokens])).logits
-        log_p = logits[0, len(prompt) - 1 :].float().log_softmax(-1)
-        if agrees(log_p, torch.tensor(tokens), is_word, tokenizer.eos_token_id):
-            return script
+        padded = F.pad(torch.tensor([prompt + tokens]), (0, -len(prompt + tokens) % 8))
+        logits = model(encoder_outputs=encoded, decoder_input_ids=padded, use_cache=False).logits
+        log_p = logits[0, len(prompt) - 1 : len(prompt + tokens)].float().log_softmax(-1)
+        stops = tokenizer.convert_tokens_to_ids([".", "?", "!"])
+        if corrected := proofread(log_p, torch.tensor(tokens), is_word, stops, tokenizer.eos_token_id):
+            return tokenizer.decode(corrected).strip()
     heard = model.generate(encoder_outputs=encoded, max_new_tokens=min(len(tokens) + 8, room), **task)
     return tokenizer.decode(heard[0], skip_special_tokens=True).strip()
 
 
 def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
     """(N,) -> (S, C). The encoder's own `forward` insists on 30 s, when two seconds of padding do as well."""
-    samples = F.pad(torch.from_numpy(waveform), (0, 2 * audio.RATE))[: 30 * audio.RATE]
+    padding = 2 * audio.RATE + -len(waveform) % audio.RATE  # whole seconds: oneDNN compiles a kernel for each shape
+    samples = F.pad(torch.from_numpy(waveform), (0, padding))[: 30 * audio.RATE]
     mel = audio.log_mel(samples, encoder.config.num_mel_bins).T[None].to(encoder.dtype)
     frames = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT
     frames = frames + encoder.embed_positions.weight[: frames.shape[1]]
@@ -147,13 +155,17 @@ def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
     return encoder.layer_norm(frames)[0]
 
 
-def agrees(log_p: Tensor, tokens: Tensor, is_word: Tensor, end: int) -> bool:
-    """Judge (T,) tokens by the (T + 1, V) predictions for them and for what follows. The bounds are in nats."""
-    at_words = log_p[:-1][is_word[tokens]]  # punctuation cannot be heard
-    written = at_words.gather(1, tokens[is_word[tokens], None])[:, 0]
-    return bool(
-        written.mean() > -1.9  # it is this sentence,
-        and (at_words[:, is_word].amax(1) - written).max() < 7  # no word is plainly another,
-        and (at_words[:, end] - written).max() < 2.5  # the sound does not stop early,
-        and log_p[-1, end] > -1.2  # and it does not go on
-    )
+def proofread(log_p: Tensor, tokens: Tensor, is_word: Tensor, stops: list[int], end: int) -> list[int] | None:
+    """The script's (T,) tokens, corrected by the (T + 1, V) predictions for them; or None if this is not the script.
+
+    The bounds, in nats, lie between what whisper-base gives to good espeak speech and to speech with planted faults.
+    """
+    [at] = torch.where(is_word[tokens])  # punctuation cannot be heard
+    written = log_p[at, tokens[at]]
+    is_other_speech = written.mean() < -2.2
+    ends_early = (log_p[at, end] - written).max() > 2.5 or (log_p[:, stops].logsumexp(1)[at] - written).max() > 3.5
+    goes_on = log_p[-1, end] < -1.2
+    if is_other_speech or ends_early or goes_on:
+        return None
+    rival = log_p.where(is_word, -torch.inf)[at].max(1)
+    return tokens.index_put((at,), rival.indices.where(rival.values - written > 6, tokens[at])).tolist()

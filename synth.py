@@ -43,7 +43,7 @@ from conversation import TRANSCRIBE, Conversation, speech_task
 from corpora import Corpus, open_corpus
 from generate import generate
 
-VOICES = ("espeak", "espeak", "piper:en_US-ljspeech-medium", "piper:en_US-john-medium")
+VOICES = (*6 * ["espeak"], "piper:en_US-ljspeech-medium", "piper:en_US-john-medium")
 CONTINUE = "Continue this text in a sentence or two: "
 Outcome = Conversation | InputError
 
@@ -308,7 +308,7 @@ def main(
     sources = open_corpus(chats)
     recogniser = None if str(recogniser).lower() == "none" else recogniser
     if recogniser and not importlib.util.find_spec("transformers"):
-        raise InputError("checking speech needs `pip install 'nanovoice[recogniser]'`; or pass --recogniser None")
+        raise InputError("checking speech needs `pip install 'nanovoice[synth]'`; or pass --recogniser None")
     choose = functools.partial(spans.by_llm, llm=chooser) if chooser else spans.by_rules
     steps = Steps(
         choose=functools.partial(choose, strategy=strategy),
