@@ -15,7 +15,7 @@ Shapes: T tokens, H query heads, G key and value heads, R = H / G, C channels in
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -128,11 +128,8 @@ def gathered(sight: Sight, mask: Mask, Q: int) -> Attend:
 
 
 @cache
-def flex_kernel() -> Callable[..., Tensor]:
+def flex_kernel() -> Callable[..., Any]:
     return torch.compile(flex_attention)
-
-
-OPTIONS: dict = {"BACKEND": "TRITON"}
 
 
 def flex(sight: Sight, mask: Mask) -> Attend:
@@ -149,9 +146,9 @@ def flex(sight: Sight, mask: Mask) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        return kernel(q, k, v, block_mask=blocks, scale=sight.scale, enable_gqa=True, kernel_options=OPTIONS)[
-            0
-        ].transpose(0, 1)
+        # Left to choose, it takes a short pack for decoding, and compiles another kernel.
+        out = kernel(q, k, v, None, blocks, sight.scale, enable_gqa=True, kernel_options={"BACKEND": "TRITON"})
+        return out[0].transpose(0, 1)
 
     return attend
 

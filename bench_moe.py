@@ -16,9 +16,9 @@ from torch.distributed._composable import checkpoint
 
 from attention import Packed
 from decoder import Decoder, DecoderConfig
-from metrics import peak_flops
 from timing import race
 
+H100_FLOPS = 989e12  # dense bf16, from the data sheet
 GEMMA4 = {
     "model_type": "gemma4_text",
     "vocab_size": 262144,
@@ -118,7 +118,6 @@ def run() -> list[dict[str, Any]]:
         # Rounding sends a few tokens to other experts, so the typical row is compared, and not the worst.
         if not torch.cosine_similarity(hidden.float(), outputs["ours"].float()).median() > 0.98:
             raise RuntimeError(f"{name} and ours compute different things")
-    peak = peak_flops(x.device, x.dtype)
 
     def row(case: str, mine: str, theirs: str, headline: bool) -> dict[str, Any]:
         return {
@@ -129,7 +128,8 @@ def run() -> list[dict[str, Any]]:
             "ms": 1000 * seconds[mine],
             "peer_ms": 1000 * seconds[theirs],
             "tokens_per_s": round(T / seconds[mine]),
-            "mfu": flops / seconds[mine] / peak,
+            "tflop_per_s": flops / seconds[mine] / 1e12,
+            "mfu_of_h100": flops / seconds[mine] / H100_FLOPS if cuda else None,
         }
 
     best = min(peers, key=seconds.__getitem__)
