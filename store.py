@@ -151,6 +151,8 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
         model.encoder = type(model.encoder)(parts.encoder)
     if isinstance(parts.decoder, dict):
         model.decoder = type(model.decoder)(model.decoder.config)
+        if model.sees:
+            model.vision = type(model.vision)(parts.decoder)
     for layer in model.projector.to_empty(device="cpu").children():
         if isinstance(layer, torch.nn.Linear | torch.nn.RMSNorm):
             layer.reset_parameters()
