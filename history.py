@@ -82,11 +82,12 @@ def as_chat(items: list[Item], settings: Settings) -> Conversation:
     system = "\n\n".join(filter(None, notes))
     messages: list[dict] = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
     outputs = {item.wire["call_id"]: item.wire["output"] for item in items if item.kind == "function_call_output"}
-    caller = None  # the assistant message that a call joins
+    caller: dict | None = None  # the assistant message that a call joins
     for item in items:
         if item.kind == "function_call":
             if caller is None:
-                messages.append(caller := {"role": "assistant", "content": []})
+                messages.append({"role": "assistant", "content": []})
+                caller = messages[-1]
             call = parse_call(item.wire | {"id": item.wire["call_id"]}, "")
             caller.setdefault("tool_calls", []).append(call)
             if call["id"] in outputs:

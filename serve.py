@@ -22,7 +22,7 @@ from aiohttp.typedefs import Handler
 import completions
 import home
 import store
-from config import InputError, cli
+from config import InputError, cli, located
 from engine import Engine, Job
 from listener import load_silero
 from protocol import PCM, Refusal, describe_error
@@ -156,7 +156,8 @@ async def serving(assistant: Assistant, gate: Gate, host: str = "127.0.0.1", por
 async def warm_up(assistant: Assistant) -> None:
     """Load the voice and the detector and run the model once, so that the first caller waits for none of them."""
     load_silero()
-    await assistant.voice.say("Hello.", 1.0, PCM)
+    with located("--voice (espeak:en-us needs no download)"):
+        await assistant.voice.say("Hello.", 1.0, PCM)
     with assistant.engine.running(Job([0, 0], max_tokens=2), has_tools=False) as replies:
         async for _ in replies:
             pass

@@ -10,10 +10,12 @@ import socket
 from contextlib import asynccontextmanager
 
 import aiohttp
+import backbones
 import openai
 import psutil
 import pytest
 import soundfile
+import torch
 from callers import (
     CALL,
     EVENT,
@@ -26,6 +28,7 @@ from callers import (
     scripted,
     silence,
     speech,
+    tiny_model,
     user_text,
     words,
 )
@@ -33,10 +36,16 @@ from PIL import Image
 
 import completions
 import serve
+import store
 from config import InputError
+from conversation import parse
+from engine import Engine
+from generate import generate
 from protocol import PCM
+from response import Assistant
 from serve import Gate, serving
 from session import Session
+from voice import Voice
 
 HELLO = [{"role": "user", "content": "Hi."}]
 TOOLS = [{"type": "function", "function": {key: TIMER[key] for key in ("name", "parameters")}}]
@@ -46,6 +55,15 @@ def wav():
     file = io.BytesIO()
     soundfile.write(file, PCM.decode(speech()), PCM.rate, format="WAV")
     return file.getvalue()
+
+
+def audio_part():
+    return {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{b64(wav())}"}}
+
+
+def image_part():
+    Image.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(file.getvalue())}"}}
 
 
 @asynccontextmanager
@@ -115,6 +133,18 @@ async def test_chat_takes_audio_and_tools_and_streamed_equals_whole():
 
 
 @asynchronous
+async def test_chat_about_an_image_and_a_clip_gives_the_reply_of_generate():
+    gemma = backbones.config_json(backbones.reference("gemma4", vocab_size=263))
+    parts = store.Parts(encoder=tiny_model().config["audio_config"], decoder=gemma, projector_width=16)
+    model = store.assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
+    messages = [{"role": "user", "content": [image_part(), audio_part()]}]
+    [expected] = generate(model, [parse({"messages": messages}, None, "")], max_tokens=5)
+    async with sdk(Assistant("gemma", Engine(model, 2048), Voice("espeak:en-us"))) as client:
+        answer = await client.chat.completions.create(model="any", messages=messages, max_tokens=5)
+    assert answer.choices[0].message.content == expected.content and answer.usage.prompt_tokens > 70
+
+
+@asynchronous
 async def test_chat_stops_where_it_is_asked_to():
     async with sdk(scripted(STORY)) as client:
         for options, expected in [
@@ -141,16 +171,13 @@ async def test_transcriptions_and_models():
 async def test_chat_refuses_what_it_cannot_do_and_opens_nothing_that_it_is_told_of(tmp_path, monkeypatch):
     monkeypatch.setattr(completions, "MAX_AUDIO_SECONDS", 3)
     (path := tmp_path / "a.wav").write_bytes(wav())
-    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
-    clip = {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{b64(wav())}"}}
-    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(picture.getvalue())}"}}
     async with sdk(scripted()) as client:
         for content, options, cause in [
             ([{"type": "audio", "path": str(path)}], {}, "cannot name a path"),
             ([{"type": "image_url", "image_url": {"url": str(client.base_url)}}], {}, "cannot name a path"),
-            ([image], {}, "no vision tower"),
-            ([image] * 9, {}, "more than 8 images"),
-            ([clip] * 3, {}, "more than 3 s"),
+            ([image_part()], {}, "no vision tower"),
+            ([image_part()] * 9, {}, "more than 8 images"),
+            ([audio_part()] * 3, {}, "more than 3 s"),
             ("a" * 3000, {}, "does not fit"),
             ("Hi.", {"n": 2}, "n must be 1"),
             ("Hi.", {"temperature": -1}, "temperature"),
