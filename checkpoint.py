@@ -10,76 +10,60 @@ state to keep: everything random is a function of the seed and the position in t
 """
 
 import json
+import os
+import re
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
+from torch.optim import Optimizer
 
 from config import InputError, replacing
 from model import SpeechModel
-from parallel import Cluster
+from parallel import Cluster, stays_whole
 from recipe import Recipe
 from store import FORMAT_VERSION
+from weights import local
+
+MOMENTS = "exp_avg", "exp_avg_sq"
 
 
-def claim(out: Path, recipe: Recipe, write: bool) -> None:
-    """Make sure that `out` is new or holds this very run."""
+@contextmanager
+def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
+    """Make sure that `out` holds no work but this very run's, and keep a second job out of it."""
     path, ours = out / "run.json", {"format_version": FORMAT_VERSION} | recipe.identity()
-    taken = [*out.glob("model"), *out.glob("metrics.jsonl"), *out.glob("checkpoint-*")]
-    if path.exists():
-        theirs = json.loads(path.read_bytes())
-        changed = [f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)]
-        if changed:
+    if work := [*out.glob("model"), *saved(out), *(log for log in out.glob("metrics.jsonl") if log.stat().st_size)]:
+        try:
+            theirs = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise InputError(f"{out} holds {work[0].name}, but no run.json of ours; choose another --out") from None
+        if changed := [
+            f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)
+        ]:
             raise InputError(f"{out} holds a different run ({changed[0]}); choose another --out")
-    elif taken:
-        raise InputError(f"{out} holds other work ({taken[0].name}); choose another --out")
-    elif write:
-        out.mkdir(parents=True, exist_ok=True)
+    if cluster.rank:
+        yield
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=1)
+    except Timeout:
+        raise InputError(f"another job is training in {out} now; stop it, or choose another --out") from None
+    with lock:
         with replacing(path) as scratch:
             scratch.write_text(json.dumps(ours, indent=1))
+        yield
 
 
 def saved(out: Path) -> list[Path]:
-    return sorted(out.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
-
-
-def tensors(model: SpeechModel, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """All that training changes. The frozen weights are still where the run first read them."""
-    found = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            found[name] = parameter.detach()
-            found |= {f"{name}.{moment}": optimizer.state[parameter][moment] for moment in ("exp_avg", "exp_avg_sq")}
-    return found
-
-
-def transfer(state: dict[str, Tensor], folder: Path, cluster: Cluster, write: bool) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    among = {"process_group": cluster.group, "no_dist": cluster.group is None}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # "... disabled", in a single process
-        # This storage keeps its index in the safetensors headers. The default one keeps it in a pickle.
-        if write:
-            dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True), **among)
-        else:
-            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), **among)
-
-
-def save(out: Path, model: SpeechModel, optimizer: torch.optim.Optimizer, progress: dict, cluster: Cluster) -> None:
-    scratch = out / ".partial-checkpoint"
-    if cluster.rank == 0:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-    progress = progress | {"lanes": cluster.merge(progress["lanes"])}  # also makes the others wait for the folder
-    transfer(tensors(model, optimizer), scratch, cluster, write=True)
-    if cluster.rank == 0:
-        (scratch / "progress.json").write_text(json.dumps(progress))
-        older = saved(out)
-        scratch.rename(out / f"checkpoint-{progress['step']}")
-        remove(older)
+    """The checkpoints, oldest first."""
+    found = (path for path in out.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
 
 
 def remove(folders: list[Path]) -> None:
@@ -87,14 +71,78 @@ def remove(folders: list[Path]) -> None:
         shutil.rmtree(folder)
 
 
-def resume(out: Path, model: SpeechModel, optimizer: torch.optim.Optimizer, cluster: Cluster) -> dict:
+def tensors(model: SpeechModel, optimizer: Optimizer) -> dict[str, Tensor]:
+    """All that a run changes. The other weights are still where it first read them."""
+    found = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.requires_grad or name.startswith("encoder.layer_norm."):  # which was fitted to the data
+            found[name] = tensor.detach()
+        if tensor.requires_grad:
+            found |= {f"{name}.{moment}": optimizer.state[tensor][moment] for moment in MOMENTS}
+    return found
+
+
+def checksum(state: dict[str, Tensor], cluster: Cluster) -> int:
+    """The sum of all the bits, taken 32 at a time. Unlike a hash, it is the same however the tensors are sliced."""
+    slices = [local(tensor) for name, tensor in state.items() if not stays_whole(name)]
+    return int(cluster.sum(sum(int(part.view(torch.int32).sum(dtype=torch.int32)) for part in slices))) % 2**32
+
+
+def transfer(state: dict[str, Tensor], folder: Path, cluster: Cluster, write: bool) -> None:
+    """If any student fails, all of them raise OSError."""
+    import torch.distributed.checkpoint as dcp
+
+    among: dict = {"process_group": cluster.group, "no_dist": cluster.group is None}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # "... disabled", in a single process
+        try:
+            # This storage keeps its index in the safetensors headers. The default one keeps it in a pickle.
+            if write:
+                writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+                dcp.save(state, storage_writer=writer, **among)
+            else:
+                dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), **among)
+        except dcp.CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise OSError(f"could not {'write' if write else 'read'} {folder.name}: {cause}") from None
+
+
+def save(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster, step: int, lanes: dict) -> None:
+    """`lanes` is where this rank's data stood after the last batch trained on, not after the last one fetched."""
+    scratch, state = out / ".partial-checkpoint", tensors(model, optimizer)
+    if cluster.rank == 0:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+    lanes = {number: lane for part in cluster.gather(lanes) for number, lane in part.items()}
+    progress = {"step": step, "lanes": lanes, "checksum": checksum(state, cluster)}
+    transfer(state, scratch, cluster, write=True)
+    if cluster.rank == 0:
+        with (scratch / "progress.json").open("w") as file:
+            print(json.dumps(progress), file=file, flush=True)
+            os.fsync(file)
+        older = saved(out)
+        scratch.rename(out / f"checkpoint-{step}")
+        remove(older)
+    cluster.sum(0)  # torchrun ends the job when any rank exits, so none may run ahead of the rename
+
+
+def resume(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster) -> tuple[int, dict]:
     """Load the latest checkpoint, if there is one, and return its step and its lanes."""
     if not (folders := saved(out)):
-        return {"step": 0, "lanes": {}}
-    progress = json.loads((folders[-1] / "progress.json").read_bytes())
-    for parameter in (p for p in model.parameters() if p.requires_grad):
-        step = torch.tensor(float(progress["step"]), device=cluster.device)
-        moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-        optimizer.state[parameter] = {"step": step, **moments}
-    transfer(tensors(model, optimizer), folders[-1], cluster, write=False)
-    return progress
+        return 0, {}
+    try:
+        progress = json.loads((folders[-1] / "progress.json").read_bytes())
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            step = torch.tensor(float(progress["step"]), device=cluster.device)
+            optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+        state = tensors(model, optimizer)
+        if "checksum" not in progress:  # TEMPORARY: checkpoints of the first draft
+            state = {name: tensor for name, tensor in state.items() if not stays_whole(name)}
+            transfer(state, folders[-1], cluster, write=False)
+            return progress["step"], progress["lanes"]
+        transfer(state, folders[-1], cluster, write=False)
+        if checksum(state, cluster) != progress["checksum"]:  # torch does not notice if a student's file is missing
+            raise ValueError("its tensors are not those that were saved")
+        return progress["step"], progress["lanes"]
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{folders[-1]} is damaged ({error}); restore it, or remove it to start again") from None

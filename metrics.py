@@ -4,33 +4,50 @@ Exposure (Apriel Voice, 4.4) is what the model was shown, repeats included, rath
 """
 
 import json
-import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from config import replacing
+from architecture import DecoderConfig
+from config import InputError, replacing
 from data import Pack
 from model import SpeechModel
+from parallel import Cluster
 from recipe import Recipe
+from timing import now, race
 
 # What is added up for each source. `tokens` counts each example as if alone, `packed` only what it added to a pack.
 COLUMNS = ["examples", "tokens", "packed", "loss_tokens", "audio_seconds", "ce", "kl"]
-PEAK_FLOPS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16, from the data sheets
+H100_FLOPS = 989e12  # dense bf16, from the data sheets
+PEAK_FLOPS = {"H100 80GB HBM3": H100_FLOPS, "H200": H100_FLOPS, "A100": 312e12}
 
 
 def tally(pack: Pack, ce: Tensor, kl: Tensor, sources: int) -> Tensor:
     """(sources, COLUMNS)"""
-    table = torch.zeros(sources, len(COLUMNS), dtype=torch.float64)
+    table = np.zeros((sources, len(COLUMNS)))
     for example, cost in zip(pack.examples, pack.costs):
-        table[example.source, :5] += torch.tensor([1, len(example.tree), cost, len(example.targets), example.seconds])
-    table = table.to(ce.device)
-    table[:, 5:].index_add_(0, torch.tensor(pack.sources, device=ce.device).long(), torch.stack([ce, kl], 1).double())
-    return table
+        table[example.source, :5] += 1, len(example.tree), cost, len(example.targets), example.seconds
+    np.add.at(table[:, 5:], np.array(pack.sources, int), torch.stack([ce, kl], 1).cpu().numpy())
+    return torch.from_numpy(table)
+
+
+def forward_flops(config: DecoderConfig, tokens: float, loss_tokens: float, context: float) -> float:
+    """The decoder on all the tokens, and the head on those that bear loss."""
+    return tokens * config.flops_per_token(context) + loss_tokens * 2 * config.hidden_size * config.vocab_size
+
+
+def passes(recipe: Recipe) -> int:
+    """A step's worth in forward passes: going backward costs two, or one if the weights need no gradient.
+
+    As usual for MFU, recomputing does not count. Nor do the teacher and the encoder.
+    """
+    return 3 if recipe.trains_decoder else 2
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -38,12 +55,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]
-    x, seconds = torch.randn(*[4096 if name else 768] * 2, device=device, dtype=dtype), []
-    for _ in range(4):
-        start = time.perf_counter()
-        (x @ x)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * len(x) ** 3 / min(seconds)
+    x = torch.ones([4096 if name else 768] * 2, device=device, dtype=dtype)
+    return 2 * len(x) ** 3 / race({"matmul": lambda: x @ x}, rounds=3)["matmul"]
 
 
 def read(out: Path) -> Iterator[dict]:
@@ -52,47 +65,52 @@ def read(out: Path) -> Iterator[dict]:
 
 
 class Log:
-    """Kept by the first student alone."""
+    """Every student adds to it, and the first one writes it."""
 
-    def __init__(self, out: Path, recipe: Recipe, model: SpeechModel, start: int, peak: float) -> None:
-        self.out, self.recipe, self.config, self.peak = out, recipe, model.decoder.config, peak
-        path = out / "metrics.jsonl"
-        path.touch()
-        with replacing(path) as scratch:  # the steps after the checkpoint will be taken again
-            scratch.write_text("".join(path.read_text().splitlines(keepends=True)[:start]))
-        self.bar = tqdm(desc=out.name, total=recipe.steps, initial=start, unit="step", mininterval=1, smoothing=0.05)
+    def __init__(self, out: Path, recipe: Recipe, model: SpeechModel, cluster: Cluster, start: int) -> None:
+        self.path, self.recipe, self.config, self.cluster = out / "metrics.jsonl", recipe, model.decoder.config, cluster
         self.board = None
-        if recipe.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+        self.bar = tqdm(
+            desc=out.name, total=recipe.steps, initial=start, mininterval=1, smoothing=0.05, disable=cluster.rank > 0
+        )
+        if cluster.rank == 0:
+            self.path.touch()
+            with replacing(self.path) as scratch:  # the steps after the checkpoint will be taken again
+                scratch.write_text("".join(self.path.read_text().splitlines(keepends=True)[:start]))
+            if recipe.tensorboard:
+                self.board = open_board(out / "tensorboard", start)
+            self.peak = cluster.students * peak_flops(cluster.device, cluster.dtype)
+        self.clock = now()
 
-            self.board = SummaryWriter(str(out / "tensorboard"), purge_step=start + 1)
-        self.clock = time.perf_counter()
-
-    def step(self, step: int, table: Tensor, **figures: float) -> None:
-        seconds, self.clock = time.perf_counter() - self.clock, time.perf_counter()
+    def step(self, step: int, table: Tensor, waited: float, **figures: float) -> None:
+        """`table` and `waited` are this student's; the other figures are the whole step's."""
+        recipe, cluster = self.recipe, self.cluster
+        table, waited = cluster.sum(table), float(cluster.sum(waited)) / cluster.students
+        if cluster.rank:
+            return
+        seconds, self.clock = now() - self.clock, now()
         sources = {}
-        for source, values in zip(self.recipe.sources, table.tolist()):
+        for source, values in zip(recipe.sources, table.tolist()):
             row = dict(zip(COLUMNS, values))
             sums = {"ce": row.pop("ce"), "kl": row.pop("kl")}
             if row["examples"]:
                 sources[source.name] = row | {k: v / row["loss_tokens"] for k, v in sums.items() if getattr(source, k)}
         total = dict(zip(COLUMNS, table.sum(0).tolist()))
-        # A backward pass costs twice the forward, or once if the weights need no gradient. Teachers are not counted.
-        forward = total["packed"] * self.config.flops_per_token(int(total["tokens"] / total["examples"]))
-        forward += total["loss_tokens"] * 2 * self.config.hidden_size * self.config.vocab_size
+        flops = forward_flops(self.config, total["packed"], total["loss_tokens"], total["tokens"] / total["examples"])
         figures |= {
             "seconds": seconds,
+            "teacher_wait": waited,
             "tokens_per_second": total["packed"] / seconds,
-            "mfu": forward * (3 if self.recipe.trains_decoder else 2) / seconds / self.peak,
-            "fill": total["packed"] / (self.recipe.pack_tokens * self.recipe.packs_per_step),
+            "mfu": passes(recipe) * flops / seconds / self.peak,
+            "fill": total["packed"] / (recipe.pack_tokens * recipe.packs_per_step),
         }
-        with (self.out / "metrics.jsonl").open("a") as file:
+        with self.path.open("a") as file:
             print(json.dumps({"step": step, **figures, "sources": sources}), file=file)
         if self.board:
             losses = {f"{k}/{name}": row[k] for name, row in sources.items() for k in ("ce", "kl") if k in row}
             for name, value in (figures | losses).items():
                 self.board.add_scalar(name, value, step)
-        shown = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}, teacher {teacher_wait:.2f} s"
+        shown = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}, teacher wait {teacher_wait:.2f} s"
         self.bar.set_postfix_str(shown.format(**figures), refresh=False)
         self.bar.update()
 
@@ -100,26 +118,38 @@ class Log:
         self.bar.close()
         if self.board:
             self.board.close()
-        lines = list(read(self.out))
-        plot(lines, self.out / "loss.png")
-        report = exposure(lines)
-        (self.out / "exposure.json").write_text(json.dumps(report, indent=1))
-        print(f"{'source':<16}{'examples':>12}{'tokens':>14}{'with loss':>14}{'audio hours':>13}{'fill':>8}")
-        for name, row in report.items():
-            print(f"{name:<16}" + "{examples:>12,}{tokens:>14,}{loss_tokens:>14,}".format(**row), end="")
-            print(f"{row['audio_hours']:>13.2f}{row['fill']:>8.1%}")
+
+
+def open_board(folder: Path, start: int) -> Any:
+    if not find_spec("tensorboard"):
+        raise InputError("the recipe asks for TensorBoard, which is not installed: pip install tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(str(folder), purge_step=start + 1)
+
+
+def report(out: Path) -> None:
+    """At the end of a run: write loss.png and exposure.json, and print the exposure."""
+    lines = list(read(out))
+    plot(lines, out / "loss.png")
+    totals = exposure(lines)
+    (out / "exposure.json").write_text(json.dumps(totals, indent=1))
+    print(f"{'source':<16}{'examples':>12}{'tokens':>16}{'with loss':>15}{'audio hours':>13}{'fill':>8}")
+    for name, row in totals.items():
+        columns = "{examples:>12,}{tokens:>16,}{loss_tokens:>15,}{audio_hours:>13.2f}{fill:>8.1%}"
+        print(f"{name:<16}" + columns.format(**row))
 
 
 def exposure(lines: list[dict]) -> dict[str, dict]:
     """Totals by source. A source's `fill` is the share of the packs' room that it took."""
     room = sum(sum(row["packed"] for row in line["sources"].values()) / line["fill"] for line in lines)
-    report = {}
+    totals = {}
     for name in [*dict.fromkeys(name for line in lines for name in line["sources"]), "(all)"]:
         rows = [row for line in lines for source, row in line["sources"].items() if name in (source, "(all)")]
         total = {column: sum(row[column] for row in rows) for column in COLUMNS[:5]}
-        report[name] = {column: round(total[column]) for column in ("examples", "tokens", "loss_tokens")}
-        report[name] |= {"audio_hours": total["audio_seconds"] / 3600, "fill": total["packed"] / room}
-    return report
+        totals[name] = {column: round(total[column]) for column in ("examples", "tokens", "loss_tokens")}
+        totals[name] |= {"audio_hours": total["audio_seconds"] / 3600, "fill": total["packed"] / room}
+    return totals
 
 
 def plot(lines: list[dict], path: Path) -> None:

@@ -7,7 +7,6 @@ is applied from outside, so the model's code knows nothing of it. One process is
 
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,33 +20,38 @@ from torch import Tensor
 from config import InputError
 from model import SpeechModel
 
-TIMEOUT = timedelta(hours=1)  # teachers wait this long for students that are loading or saving
+TIMEOUT = timedelta(minutes=30)  # a rank waits this long for others that are loading, compiling or saving
 
 
 def assign(world: int, per_node: int, teachers: int) -> dict[int, int | None]:
     """Each student's rank -> its teacher's rank."""
     students = per_node - teachers
-    if teachers < 0 or students < max(teachers, 1):
+    if not 0 <= teachers <= students:
         raise InputError(
-            f"--teachers {teachers} needs a student for each teacher, and a node has {per_node} process(es): "
-            "use fewer teachers, or more with torchrun --nproc-per-node"
+            f"--teachers {teachers} cannot work with {per_node} process(es) on a node: "
+            f"each teacher needs a student, so it must be from 0 to {per_node // 2}"
         )
     if teachers and world % per_node:
         raise InputError("with --teachers, every node must run the same number of processes")
-    return {
-        rank: rank - rank % per_node + students + rank % per_node % teachers if teachers else None
-        for rank in range(world)
-        if rank % per_node < students
-    }
+    teacher_of = {}
+    for rank in range(world):
+        node, seat = divmod(rank, per_node)
+        if seat < students:
+            teacher_of[rank] = node * per_node + students + seat % teachers if teachers else None
+    return teacher_of
 
 
 @dataclass
 class Cluster:
+    """This process's place among the others."""
+
     device: torch.device
-    rank: int = 0
-    teacher_of: dict[int, int | None] = field(default_factory=lambda: {0: None})
+    dtype: torch.dtype  # for computing; what learns is kept in fp32
+    rank: int
+    teacher_of: dict[int, int | None]
     group: Any = None  # the students, for sharding and for sums
     pairs: dict[int, Any] = field(default_factory=dict)  # a group of two for each peer that this rank talks to
+    stopping: bool = False
 
     @property
     def is_teacher(self) -> bool:
@@ -61,36 +65,72 @@ class Cluster:
     def student(self) -> int:
         return list(self.teacher_of).index(self.rank)
 
+    @property
+    def compiles(self) -> bool:
+        return self.device.type == "cuda" and self.dtype == torch.bfloat16
+
     def sum(self, values: Any) -> Tensor:
-        """Add up across the students."""
-        total = torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        """Add up across the students. The result is on the host, so none goes on until all have come."""
+        total = torch.as_tensor(values, dtype=torch.float64).to(self.device, copy=True)
         if self.group:
             dist.all_reduce(total, group=self.group)
-        return total
+        return total.cpu()
 
-    def merge(self, part: dict) -> dict:
-        """The union of every student's dictionary."""
-        parts = [part] * self.students
+    def gather(self, value: Any) -> list:
+        """Every student's value."""
+        values = [value] * self.students
         if self.group:
-            dist.all_gather_object(parts, part, group=self.group)
-        return {key: value for part in parts for key, value in part.items()}
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
-    def leave(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    def trouble(self, error: Exception | None) -> str | None:
+        """Any student's reason to stop. They must all hear of it: one that left alone would leave the rest waiting."""
+        reason = str(error) if error else "the run was told to stop" if self.stopping else None
+        return next(filter(None, self.gather(reason))) if self.sum(bool(reason)) else None
+
+    def send(self, tensor: Tensor, peer: int) -> None:
+        if tensor.numel():
+            dist.send(tensor.to(self.device), peer, self.pairs[peer])
+
+    def receive(self, shape: tuple[int, ...], dtype: torch.dtype, peer: int) -> Tensor:
+        """NCCL does not say what it delivers: the shape and the dtype must be exactly the sender's."""
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        if tensor.numel():
+            dist.recv(tensor, peer, self.pairs[peer])
+        return tensor
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C only set `stopping`, so that the step can end and be saved. A second Ctrl-C is final."""
+
+        def defer(number: int, frame: object) -> None:
+            if self.stopping and number == signal.SIGINT and not self.group:  # torchrun repeats its signals
+                raise KeyboardInterrupt
+            self.stopping = True
+
+        before = {number: signal.signal(number, defer) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
-def join(device: torch.device, teachers: int) -> Cluster:
+@contextmanager
+def join(device: torch.device, dtype: torch.dtype, teachers: int) -> Iterator[Cluster]:
+    """Meet the processes that torchrun started. A caller that has called init_process_group keeps its own group."""
     world, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-    cluster = Cluster(device, rank, assign(world, per_node, teachers))
+    cluster = Cluster(device, dtype, rank, assign(world, per_node, teachers))
     if "RANK" not in os.environ:
-        return cluster
+        yield cluster
+        return
     if device.type == "cuda":
         if per_node > torch.cuda.device_count():
             raise InputError(f"{per_node} processes need a GPU each, and this node has {torch.cuda.device_count()}")
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if ours := not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
     # Every rank must create every group, in the same order, member or not.
     cluster.group = dist.new_group(list(cluster.teacher_of), TIMEOUT)
     for student, teacher in cluster.teacher_of.items():
@@ -98,45 +138,43 @@ def join(device: torch.device, teachers: int) -> Cluster:
             pair = dist.new_group([student, teacher], TIMEOUT)
             if rank in (student, teacher):
                 cluster.pairs[teacher if rank == student else student] = pair
-    return cluster
+    try:
+        yield cluster
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):  # gloo's errors have no class of their own
+            raise
+        raise InputError(
+            f"rank {rank} lost contact with another process, which was killed or has failed. "
+            f"The same command resumes from the last checkpoint.\n({str(error).splitlines()[0]})"
+        ) from None
+    if ours:  # but not after an error: NCCL would wait here for the others
+        dist.destroy_process_group()
 
 
 def recompute_layers(model: SpeechModel) -> None:
     """Activation checkpointing: keep only each layer's input, and run the layer again in the backward pass."""
-    from torch.distributed._composable import checkpoint
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    for layer in model.decoder.layers:
-        checkpoint(layer)
+    for i, layer in enumerate(model.decoder.layers):
+        model.decoder.layers[i] = checkpoint_wrapper(layer, preserve_rng_state=False)
 
 
-def shard(model: SpeechModel, cluster: Cluster, dtype: torch.dtype) -> None:
-    """Master weights and gradient sums stay fp32; what is gathered for computing is `dtype`."""
+def stays_whole(name: str) -> bool:
+    """The encoder and the vision tower are not sharded: a rank with only text skips them, and would miss a gather."""
+    return name.startswith(("encoder.", "vision."))
+
+
+def shard(model: SpeechModel, cluster: Cluster) -> None:
+    """Master weights and gradient sums stay fp32; what is gathered for computing has the cluster's dtype."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = DeviceMesh.from_group(cluster.group, cluster.device.type)  # the default mesh would include the teachers
-    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(cluster.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in model.decoder.layers:
         fully_shard(layer, mesh=mesh, mp_policy=policy)
-    # The encoder and the vision tower stay whole: a rank with only text skips them, and would miss their gathers.
-    towers = {p for name, p in model.named_parameters() if name.startswith(("encoder.", "vision."))}
+    # FSDP starts its backward work from the output's gradient, so there must be one even if only the head learns.
+    model.register_forward_hook(lambda module, inputs, hidden: hidden.requires_grad_(torch.is_grad_enabled()))
     # The rest stays gathered after the forward pass, because the loss has yet to read the head.
-    fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=towers, reshard_after_forward=False)
-
-
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Turn SIGTERM and Ctrl-C into a flag, so that the loop can finish its step and save. A second Ctrl-C is final."""
-    stop = threading.Event()
-
-    def request(number: int, frame: object) -> None:
-        if stop.is_set() and number == signal.SIGINT and not dist.is_initialized():  # torchrun repeats each Ctrl-C
-            raise KeyboardInterrupt
-        stop.set()
-
-    before = {number: signal.signal(number, request) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    whole = {parameter for name, parameter in model.named_parameters() if stays_whole(name)}
+    fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=whole, reshard_after_forward=False)

@@ -1,12 +1,16 @@
 """Everything that a training run can be told. A recipe is this dataclass, written as TOML."""
 
+import difflib
 import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from config import InputError, located, read_toml
 from conversation import expect, parse_tool
 from data import Source
+from model import SpeechModel
 from store import Parts
 
 
@@ -55,6 +59,33 @@ class Recipe:
     @property
     def trains_decoder(self) -> bool:
         return any(prefix.startswith("decoder") for prefix in self.train)
+
+    @property
+    def teaches_itself(self) -> bool:
+        """While the decoder is frozen it is the teacher, and needs no copy."""
+        return not (self.trains_decoder or self.teacher)
+
+    @property
+    def teacher_tokens(self) -> int:
+        """A GPU pads text views to a multiple of this. They hold only the distilled part of a pack."""
+        return self.pack_tokens if self.teaches_itself else math.ceil(self.pack_tokens / 2)
+
+    def check_teachers(self, teachers: int) -> None:
+        if teachers and not self.distils:
+            raise InputError("no source has a kl coefficient, so teachers would have nothing to do: drop --teachers")
+
+    def thaw(self, model: SpeechModel, dtype: torch.dtype) -> SpeechModel:
+        """Freeze the model in `dtype`, but for what `train` names."""
+        parameters = dict(model.to(dtype).requires_grad_(False).named_parameters())
+        for prefix in self.train:
+            if not (names := [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]):
+                guesses = difflib.get_close_matches(prefix, dict(model.named_modules()), n=1) or ["decoder"]
+                raise InputError(f"train: the model has no parameters under {prefix}; did you mean {guesses[0]}?")
+            for name in names:
+                parameters[name].requires_grad_(True)
+        for part in {prefix.split(".")[0] for prefix in self.train}:
+            model.get_submodule(part).float()  # small updates would round away in bf16
+        return model
 
     def identity(self) -> dict:
         """What must be the same for a run to be the same run."""

@@ -5,15 +5,14 @@ tasks, while a frozen copy of it holds it to what it knew. They differ only in t
 
     sum over supervised tokens of (ce * cross-entropy + kl * KL(teacher || student)) / number of supervised tokens
 
-where `ce` and `kl` belong to the token's source, and the number is counted over all packs of all students.
+where `ce` and `kl` belong to the token's source, and the number is counted over all packs of all students. So the
+update does not depend on how the packs are dealt out. Start reading at `loop`.
 
 Shapes: N supervised rows of a pack, D decoder width.
 """
 
 import math
-import sys
-import threading
-import time
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -22,6 +21,7 @@ from torch import Tensor
 import checkpoint
 import metrics
 import parallel
+import plan
 import store
 from chat import Chat
 from config import InputError, cli, located
@@ -30,9 +30,9 @@ from losses import mixture_loss
 from model import SpeechModel
 from parallel import Cluster
 from recipe import Recipe, read_recipe, read_tools
-from teacher import LocalTeacher, RemoteTeacher, teach
-
-Teacher = LocalTeacher | RemoteTeacher
+from teacher import Teacher, hire, teach
+from timing import now
+from weights import local
 
 
 def schedule(step: int, recipe: Recipe) -> float:
@@ -45,122 +45,108 @@ def schedule(step: int, recipe: Recipe) -> float:
 
 
 class Student:
-    """The model being trained, with its optimizer."""
+    """The model being trained, with its optimizer. Under torchrun, this rank's slice of both."""
 
-    def __init__(self, blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster, dtype: torch.dtype) -> None:
-        self.recipe, self.cluster, self.dtype = recipe, cluster, dtype
-        model = blueprint.skeleton().to(dtype).requires_grad_(False)
-        for prefix in recipe.train:
-            model.get_submodule(prefix.split(".")[0]).float()  # small updates would round away in bf16
-            model.get_submodule(prefix).requires_grad_(True)
+    def __init__(self, blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster) -> None:
+        self.recipe, self.cluster = recipe, cluster
+        model = recipe.thaw(blueprint.skeleton(), cluster.dtype)
+        if cluster.compiles:
+            model.decoder.compile_layers(recipe.pack_tokens)
         if recipe.activation_checkpointing:
             parallel.recompute_layers(model)
         if cluster.group:
-            parallel.shard(model, cluster, dtype)
-        self.model = blueprint.fill(model, cluster.device)
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        peaks = {"projector": recipe.projector_learning_rate or recipe.learning_rate, "decoder": recipe.learning_rate}
+            parallel.shard(model, cluster)
+        self.model = blueprint.fill(model, cluster.device)  # only now are weights read, and only this rank's
+
+        peaks = {"decoder": recipe.learning_rate, "projector": recipe.projector_learning_rate or recipe.learning_rate}
         groups = [
-            {"params": [p for p in part.parameters() if p.requires_grad], "peak": peaks[name]}
+            {"params": trained, "peak": peaks[name]}
             for name, part in model.named_children()
-            if name in peaks
+            if (trained := [parameter for parameter in part.parameters() if parameter.requires_grad])
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.cluster.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
-
-    def loss(self, pack: Pack, teacher: Teacher | None, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """A pack's summed loss, and its CE and KL by row. `rows` are the teacher's, for the distilled rows only."""
-        model, view = self.model, pack.audio_view
-        with self.autocast():
-            hidden = model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)].to(self.dtype)  # (N, D)
+    def loss(self, pack: Pack, teacher: Teacher, answer: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """A pack's summed loss times `scale`, and its CE and KL by row. `answer` has only the distilled rows."""
+        model, dtype, view = self.model, self.cluster.dtype, pack.audio_view
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            hidden = model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)].to(dtype)  # (N, D)
         coefficients = torch.tensor([(source.ce, source.kl) for source in self.recipe.sources], device=model.device)
-        ce_weight, kl_weight = coefficients[model.tensor(pack.sources)].T
-        teacher_hidden = teacher_head = None
-        if teacher and rows is not None:
-            teacher_hidden, teacher_head = rows.new_zeros(len(hidden), rows.shape[1]), teacher.head
-            teacher_hidden[kl_weight > 0] = rows
+        ce_weight, kl_weight = scale * coefficients[model.tensor(pack.sources)].T
+        teacher_hidden = answer.new_zeros(len(hidden), answer.shape[1])
+        teacher_hidden[kl_weight > 0] = answer
         head, targets, softcap = model.decoder.head, model.tensor(pack.targets), model.decoder.config.softcap
-        return mixture_loss(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher_head, softcap)
+        return mixture_loss(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher.head, softcap)
 
-    def step(self, step: int, batch: Batch, teacher: Teacher | None, answers: list[Tensor]) -> tuple[Tensor, dict]:
-        """One update. Returns the sums by source, and the step's figures."""
-        recipe, cluster = self.recipe, self.cluster
+    def backward(self, batch: Batch, teacher: Teacher, answers: list[Tensor]) -> tuple[float, Tensor]:
+        """Add up the gradient, one pack at a time. Returns the step's loss, and this rank's sums by source."""
+        cluster, losses, tallies = self.cluster, [], []
         count = float(cluster.sum(sum(len(pack.targets) for pack in batch.packs)))
-        losses, tables = [], []
-        for i, pack in enumerate(batch.packs):
-            loss, ce, kl = self.loss(pack, teacher, answers[i] if teacher else None)
-            (loss * cluster.students / count).backward()  # FSDP averages over the students, and we want their sum
-            losses.append(loss.detach())
-            tables.append(metrics.tally(pack, ce, kl, len(recipe.sources)))
-        mean = float(cluster.sum(sum(losses))) / count
-        norm = torch.nn.utils.clip_grad_norm_(self.trained, recipe.clip_norm)
-        if not math.isfinite(mean + float(norm)):
-            raise InputError(
-                f"step {step}: the loss ({mean:.3g}) or its gradient is not finite. The update was not applied, and "
-                "saved checkpoints are untouched. Try a lower learning_rate, with a new --out"
-            )
+        for pack, answer in zip(batch.packs, answers):
+            # FSDP averages the students' gradients, and we want their sum.
+            loss, ce, kl = self.loss(pack, teacher, answer, scale=cluster.students / count)
+            loss.backward()
+            losses.append(loss.item())
+            tallies.append(metrics.tally(pack, ce, kl, len(self.recipe.sources)))
+        return float(cluster.sum(sum(losses))) / cluster.students, torch.stack(tallies).sum(0)
+
+    def clip(self) -> float:
+        """Shorten the gradient to `clip_norm` at most, and return the length that it had."""
+        slices = [local(parameter.grad) for parameter in self.model.parameters() if parameter.grad is not None]
+        norm = math.sqrt(self.cluster.sum(torch.nn.utils.get_total_norm(slices).double() ** 2))
+        if norm > self.recipe.clip_norm:
+            for gradient in slices:
+                gradient *= self.recipe.clip_norm / norm
+        return norm
+
+    def update(self, share: float) -> float:
+        """One step of AdamW, at this share of the peak rates. Returns the decoder's rate, or else the projector's."""
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * schedule(step, recipe)
+            group["lr"] = share * group["peak"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        figures = {"loss": mean, "grad_norm": float(norm), "learning_rate": self.optimizer.param_groups[0]["lr"]}
-        return cluster.sum(sum(tables)), figures
+        return self.optimizer.param_groups[0]["lr"]
 
 
-def loop(student: Student, teacher: Teacher | None, mixture: Mixture, out: Path, stop: threading.Event) -> bool:
-    """Train from the latest checkpoint on. Returns whether the run reached its last step."""
-    model, recipe, cluster = student.model, student.recipe, student.cluster
-    progress = checkpoint.resume(out, model, student.optimizer, cluster)
-    stream = batches(mixture, progress["lanes"], cluster.student, cluster.students)
-    peak = cluster.students * metrics.peak_flops(cluster.device, student.dtype)
-    log = metrics.Log(out, recipe, model, progress["step"], peak) if cluster.rank == 0 else None
+def loop(student: Student, teacher: Teacher, mixture: Mixture, out: Path) -> str | None:
+    """Train from the latest checkpoint to the last step. If the run must end sooner, every student returns why."""
+    model, optimizer, recipe, cluster = student.model, student.optimizer, student.recipe, student.cluster
+    start, lanes = checkpoint.resume(out, model, optimizer, cluster)
+    stream = batches(mixture, lanes, cluster.student, cluster.students)
+    batch = next(stream)
+    if trouble := cluster.trouble(batch.error):
+        return trouble
+    teacher.ask(batch)
 
-    def fetch() -> Batch:
-        batch = next(stream)
-        if teacher:
-            teacher.ask([pack.text_view for pack in batch.packs])
-        return batch
+    with closing(metrics.Log(out, recipe, model, cluster, start)) as log:
+        for step in range(start + 1, recipe.steps + 1):
+            upcoming, arrived = next(stream), now()
+            answers = teacher.collect()  # for this batch
+            teacher.ask(upcoming)  # it reads the next one while we train on this one
+            waited = now() - arrived
 
-    step, batch = progress["step"], fetch()
-    halted = cluster.sum(batch.error is not None) > 0
-    while step < recipe.steps and not halted:
-        step, asked = step + 1, time.perf_counter()
-        with student.autocast():
-            answers = teacher.collect() if teacher else []
-        waited = time.perf_counter() - asked
-        upcoming = fetch() if step < recipe.steps else Batch([])  # the teacher starts on the next batch now
-        table, figures = student.step(step, batch, teacher, answers)
-        if log:
-            log.step(step, table, teacher_wait=waited, **figures)
-        halted = cluster.sum(stop.is_set() or upcoming.error is not None) > 0  # all stop together, or none
-        if step < recipe.steps and (halted or step % recipe.save_every == 0):
-            if teacher:
+            loss, tally = student.backward(batch, teacher, answers)
+            norm = student.clip()
+            if not math.isfinite(loss + norm):
+                return (
+                    f"step {step}: the loss ({loss:.3g}) or its gradient is not finite. The update was not applied, "
+                    "and the last checkpoint is untouched. Try a lower learning_rate, with a new --out"
+                )
+            rate = student.update(schedule(step, recipe))
+            log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
+
+            trouble = cluster.trouble(upcoming.error)  # a bad row ahead, or a signal to stop
+            if step < recipe.steps and (trouble or step % recipe.save_every == 0):
                 teacher.drain()
-            checkpoint.save(out, model, student.optimizer, {"step": step, "lanes": batch.lanes}, cluster)
-        batch = upcoming
-
-    if teacher:
-        teacher.dismiss()
-    if batch.error:
-        raise batch.error
-    if log and step == recipe.steps:
-        log.close()
-    return step == recipe.steps
-
-
-def open_teacher(recipe: Recipe, student: store.Blueprint) -> store.Blueprint:
-    teacher = (store.open_model(recipe.teacher) if recipe.teacher else student).backbone()
-    ours, theirs = (blueprint.skeleton().decoder.config for blueprint in (student, teacher))
-    same_tokens = teacher.tokenizer.controls == student.tokenizer.controls and ours.vocab_size == theirs.vocab_size
-    if not same_tokens or ours.softcap != theirs.softcap:
-        raise InputError(f"the teacher {recipe.teacher} must have the student's vocabulary and logit softcap")
-    return teacher
+                checkpoint.save(out, model, optimizer, cluster, step, batch.lanes)
+                if trouble:
+                    return f"{trouble}\nStep {step} is saved in {out}, and the same command continues from there."
+            batch = upcoming
+    return None
 
 
 def standardise(model: SpeechModel, mixture: Mixture) -> None:
-    """Fit the encoder's output scale to the first clips of each source. Every rank and every resume gets the same."""
+    """Fit the encoder's output scale to the first clips of each source. Every rank takes the same clips."""
     conversations = [mixture.conversation(source, draw) for source in range(len(mixture.sources)) for draw in range(32)]
     clips = [(c.where, part["clip"]) for c in conversations for part in c.parts("audio")]
     waveforms = []
@@ -171,46 +157,52 @@ def standardise(model: SpeechModel, mixture: Mixture) -> None:
         model.encoder.standardise(waveforms)
 
 
-def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
-    device, dtype = store.hardware(recipe.precision)
-    if teachers and not recipe.distils:
-        raise InputError("no source has a kl coefficient, so teachers would have nothing to do: drop --teachers")
-    cluster = parallel.join(device, teachers)
-    checkpoint.claim(out, recipe, write=False)
-    if (out / "model").exists():
-        print(f"{out} is finished already")
-        return cluster.leave()
-    blueprint = store.assemble(recipe.model, recipe.seed)
-    frozen = open_teacher(recipe, blueprint)
-    if cluster.is_teacher:
-        with parallel.stop_requests():  # ignored: the students need their teacher until they have saved
-            teach(frozen.build(device, dtype), cluster)
-        return cluster.leave()
-
+def study(blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:
+    """A student rank's whole life: get ready, loop, and write the model. Returns what `loop` does."""
     tools = read_tools(Path(recipe.tools)) if recipe.tools else None
-    student = Student(blueprint, recipe, cluster, dtype)
+    student = Student(blueprint, recipe, cluster)
     mixture = Mixture(recipe.sources, Chat(student.model), recipe.seed, recipe.pack_tokens, recipe.packs_per_step)
-    if not recipe.model.path:
+    if not (recipe.model.path or checkpoint.saved(out)):
         standardise(student.model, mixture)
-    teacher: Teacher | None = None
-    if teachers:
-        teacher = RemoteTeacher(frozen, cluster, dtype)
-    elif recipe.distils:
-        unchanged = not (recipe.trains_decoder or recipe.teacher)
-        teacher = LocalTeacher(student.model if unchanged else frozen.build(device, dtype), dtype)
-
-    checkpoint.claim(out, recipe, write=cluster.rank == 0)
-    with parallel.stop_requests() as stop:
-        finished = loop(student, teacher, mixture, out, stop)
-    if finished:
+    teacher = hire(recipe, blueprint, student.model, cluster)
+    with cluster.deferring_signals():
+        trouble = loop(student, teacher, mixture, out)
+        teacher.dismiss()
+        if trouble:
+            return trouble
         store.save(student.model, out / "model" if cluster.rank == 0 else None, tools)
-        checkpoint.remove(checkpoint.saved(out) if cluster.rank == 0 else [])
-    cluster.leave()
-    if not finished:
-        sys.exit(f"stopped early; the same command continues from what is saved in {out}")
+    if cluster.rank == 0:
+        checkpoint.remove(checkpoint.saved(out))
+        metrics.report(out)
+    return None
 
 
-def main(recipe: Path, /, out: Path, steps: int | None = None, teachers: int = 0) -> None:
+def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
+    """Leave a trained model in out/model, or raise InputError."""
+    recipe.check_teachers(teachers)
+    with parallel.join(*store.hardware(recipe.precision), teachers) as cluster, checkpoint.claim(out, recipe, cluster):
+        if (out / "model").exists():
+            return print(f"{out} is finished already")
+        blueprint = store.assemble(recipe.model, recipe.seed)
+        if cluster.is_teacher:
+            return teach(recipe, blueprint, cluster)
+        trouble = study(blueprint, recipe, cluster, out)
+    if trouble:
+        raise InputError(trouble)
+
+
+def main(
+    recipe: Path,
+    /,
+    out: Path | None = None,
+    steps: int | None = None,
+    teachers: int = 0,
+    dry_run: bool = False,
+    nodes: int = 1,
+    gpus: int = 1,
+    gpu_gib: float = 80,
+    mfu: float = 0.1,
+) -> None:
     """Train what a recipe describes. The same command again resumes. For several processes, start it with torchrun.
 
     Args:
@@ -218,8 +210,21 @@ def main(recipe: Path, /, out: Path, steps: int | None = None, teachers: int = 0
         out: The run's folder. The result is OUT/model.
         steps: The length of the run and of its schedule, in place of the recipe's.
         teachers: How many ranks of each node are teachers. With 0, each student runs the teacher itself.
+        dry_run: Only estimate the memory and the time, on the machines that the next flags describe.
+        nodes: For a dry run: how many nodes.
+        gpus: For a dry run: the GPUs of each node, teachers included.
+        gpu_gib: For a dry run: the memory of each GPU.
+        mfu: For a dry run: the share of an H100's peak that each GPU reaches.
     """
-    train(read_recipe(recipe, steps), out, teachers)
+    machines = plan.Machines(nodes, gpus, gpu_gib, mfu)
+    if dry_run:
+        plan.dry_run(read_recipe(recipe, steps), machines, teachers)
+    elif machines != plan.Machines():
+        raise InputError("--nodes, --gpus, --gpu-gib and --mfu are for --dry-run; torchrun lays out a real run")
+    elif out is None:
+        raise InputError("name the run's folder with --out, or ask for a --dry-run")
+    else:
+        train(read_recipe(recipe, steps), out, teachers)
 
 
 if __name__ == "__main__":

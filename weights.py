@@ -5,7 +5,7 @@ and saving holds one file's worth at a time, so no process needs room for the en
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,19 @@ from torch import Tensor
 
 from config import InputError
 
+MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", "model*.safetensors"
 SHARD_BYTES = 4 * 2**30
 Stored = Any  # a tensor, or a safetensors slice: index it to get rows
 
 
-def fetch(name: str | Path) -> Path:
+def fetch(name: str | Path, files: Sequence[str] = MODEL_FILES) -> Path:
     """A local folder as it is, or a Hugging Face repository's safetensors and settings (never its pickles)."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(
-            snapshot_download(str(name), allow_patterns=["*.json", "*.jinja", "*.tiktoken", "model*.safetensors"])
-        )
+        return Path(snapshot_download(str(name), allow_patterns=list(files)))
     except (errors.HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"{name} is not a folder, and could not be fetched from Hugging Face: {cause}") from None
@@ -55,6 +54,11 @@ def open_tensors(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a sharded tensor, or all of a plain one."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 @torch.no_grad()
 def fill(parameters: Iterable[tuple[str, Tensor]], tensors: dict[str, Stored]) -> None:
     for name, parameter in parameters:
@@ -65,10 +69,9 @@ def fill(parameters: Iterable[tuple[str, Tensor]], tensors: dict[str, Stored]) -
         if shape != parameter.shape:
             raise InputError(f"{name} is {shape} in the checkpoint, but its config.json makes it {(*parameter.shape,)}")
         if mesh := getattr(parameter, "device_mesh", None):  # FSDP deals out rows as torch.chunk does
-            local = parameter.to_local()  # type: ignore[attr-defined]
-            start = mesh.get_local_rank() * -(-shape[0] // mesh.size())
-            if len(local):
-                local.copy_(stored[start : start + len(local)])
+            rows, start = local(parameter), mesh.get_local_rank() * -(-shape[0] // mesh.size())
+            if len(rows):
+                rows.copy_(stored[start : start + len(rows)])
         else:
             parameter.copy_(stored[...])
 
