@@ -29,24 +29,43 @@ def cell(value: object) -> str:
     return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
-def main(names: list[str], /, json: Path | None = None) -> None:
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="the peer's time over ours")
+    for case in dict.fromkeys(row["case"] for row in rows):
+        bars = {i: row["speedup"] for i, row in enumerate(rows) if row["case"] == case}
+        drawn = axes.barh(list(bars), [speedup - 1 for speedup in bars.values()], left=1, label=case)
+        axes.bar_label(drawn, [cell(speedup) for speedup in bars.values()], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row["peer"] for row in rows])
+    axes.invert_yaxis()
+    axes.margins(0.12, 0.01)
+    figure.legend(loc="outside upper center", frameon=False)
+    figure.savefig(path, dpi=80)
+
+
+def main(names: list[str], /, json: Path | None = None, plot: Path | None = None) -> None:
     """Time our code beside its peers, on the GPU if there is one.
 
     Args:
         names: The benchmarks to run: NAME for each bench_NAME.py, such as loss.
         json: Also write the rows to this file.
+        plot: Also draw the headline rows in this picture.
     """
     known = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
     if not names or not set(names) <= set(known):
         raise InputError(f"name one or more of these benchmarks: {', '.join(known)}")
-    if json:
-        json.parent.mkdir(parents=True, exist_ok=True)
+    for path in filter(None, (json, plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
     rows = [row for name in names for row in importlib.import_module(f"bench_{name}").run()]
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads{gpu}\n\n{table(rows)}")
     if json:
         with replacing(json) as scratch:
             scratch.write_text(jsonlib.dumps(rows, indent=1))
+    if plot:
+        draw([row for row in rows if row["headline"]], plot)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """`losses.mixture_loss` beside its peers: the time and the peak memory of forward plus backward.
 
-Every contender maps the same batch to (loss, hidden's gradient, head's gradient), and is checked against the plain
-loss before it is timed. Packaged peers join where they are installed: `pip install -e ".[bench]"`.
+Every contender maps the same batch to (loss, hidden's gradient, head's gradient), and must agree with ours before
+it is timed, but for those that compute KL only. Scratch is the peak of memory less one gradient of the head.
+Packaged peers join where they are installed: `pip install -e ".[bench]"`.
 
 Shapes: N rows, H hidden width, V vocabulary.
 """
@@ -208,7 +209,7 @@ def measure(case: Case, device: torch.device) -> list[dict[str, Any]]:
             assert all(error < (1e-3 if case.dtype == torch.float32 else 5e-2) for error in errors), (name, errors)
         del result
         scratch_mb[name] = round((peak_bytes(call, device) - x.head.nbytes) / 1e6)
-    seconds = race(calls, rounds=7 if device.type == "cuda" else 3, warmup=0)
+    seconds = race(calls, rounds=9, warmup=0, patience_s=2.5)
     return [
         {
             "case": str(case),
@@ -216,8 +217,8 @@ def measure(case: Case, device: torch.device) -> list[dict[str, Any]]:
             "speedup": seconds[name] / seconds["ours"],
             "headline": case.headline and stated,
         }
-        | {"peer_ms": 1000 * seconds[name], "ours_ms": 1000 * seconds["ours"]}
-        | {"peer_scratch_mb": None if name == "floor" else scratch_mb[name], "ours_scratch_mb": scratch_mb["ours"]}
+        | {"peer_ms": 1000 * seconds[name], "ms": 1000 * seconds["ours"]}
+        | {"peer_scratch_mb": None if name == "floor" else scratch_mb[name], "scratch_mb": scratch_mb["ours"]}
         for name, (_, stated) in peers.items()
     ]
 

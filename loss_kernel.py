@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 8192
-OPTIONS = {"num_warps": 16, "enable_fp_fusion": True}
+TILE = 4096
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 @triton.jit

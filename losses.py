@@ -24,15 +24,9 @@ from torch import Tensor
 
 # A chunk is big enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
 GPU_CHUNK_ROWS = 2048
-CPU_CHUNK_ROWS = 512
+CPU_CHUNK_ROWS = 256
 CPU_TILE_WORDS = 2048  # A CPU takes the head in tiles too, so that casts and temporaries stay in its cache.
 BLOCK_LOGITS = 2**19  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
-
-
-def cap(logits: Tensor, softcap: float | None) -> Tensor:
-    """Logits in at least float32, squashed into (-softcap, softcap) as Gemma does."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return logits if softcap is None else softcap * (logits / softcap).tanh_()
 
 
 def plain_mixture_loss(
@@ -50,7 +44,8 @@ def plain_mixture_loss(
 
     def log_softmax(rows: Tensor, head: Tensor, used: Tensor) -> Tensor:
         rows = rows.where(used[:, None], 0)  # Multiplying by a weight of zero would let a NaN through.
-        return cap(rows @ head.to(rows.dtype).T, softcap).log_softmax(1)
+        z = (rows @ head.to(rows.dtype).T).to(torch.promote_types(rows.dtype, torch.float32))
+        return (z if softcap is None else softcap * torch.tanh(z / softcap)).log_softmax(1)
 
     taught = kl_weight != 0
     weighted = taught | (ce_weight != 0)
@@ -78,7 +73,8 @@ def mixture_loss(
     """Return (loss, ce, kl), where loss is the sum of ce_weight * ce + kl_weight * kl and kl is KL(teacher || student).
 
     `hidden` is (N, H), `head` (V, H), and `targets` and the weights (N,). The weights carry the normaliser. The teacher
-    may have another width. Only `hidden` and `head` get gradients, which are zeros if no row has weight.
+    may have another width. `softcap` squashes both models' logits, as Gemma does. Only `hidden` and `head` get
+    gradients, which are zeros if no row has weight.
 
     `ce` and `kl` are (N,), unweighted and detached. `kl` is 0 where `kl_weight` is 0. `ce` is 0 where both weights are
     0; a row with only KL weight still reports its cross-entropy, or 0 if its target is negative (such as -100).
@@ -166,7 +162,7 @@ def differentiate(
 ) -> Tensor:
     """Overwrite logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N).
 
-    `teacher_logits` covers the first rows, and is scratch too. The other rows must have b = 0.
+    `teacher_logits` covers the first rows. The other rows must have b = 0.
     """
     on_gpu = logits.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     if on_gpu and logits.dtype != torch.float64 and find_spec("triton"):
@@ -174,21 +170,26 @@ def differentiate(
 
         return loss_kernel.differentiate(logits, teacher_logits, targets, a, b, softcap)
 
-    def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        z = cap(logits, softcap)
+    def exponentiate(logits: Tensor, room: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        z, exp = room[:, : len(logits)]
+        z.copy_(logits)
+        if softcap is not None:
+            z.div_(softcap).tanh_().mul_(softcap)
         peak = z.amax(1, keepdim=True)
-        exp = (z.sub_(peak) * math.log2(math.e)).exp2_()  # On a CPU, torch's exp2 can be 4 times as fast as its exp.
+        torch.mul(z.sub_(peak), math.log2(math.e), out=exp).exp2_()  # On a CPU, exp2 can be 4 times as fast as exp.
         return z, peak, exp, exp.sum(1, keepdim=True)
 
     N, V = logits.shape
+    blocks = even_slices(N, max(2, BLOCK_LOGITS // V))
+    room, teacher_room = a.new_empty(2, 2, blocks[0].stop, V)  # Reused: fresh pages cost more than the arithmetic.
     terms = a.new_zeros(2, N)
     ce, kl, a, b, targets = (column[:, None] for column in (*terms, a, b, targets.clamp(min=0)))
-    for rows in even_slices(N, max(2, BLOCK_LOGITS // V)):
-        z, peak, z_exp, z_sum = exponentiate(logits[rows])  # From here on, z and t have their peak at 0.
+    for rows in blocks:
+        z, peak, z_exp, z_sum = exponentiate(logits[rows], room)  # From here on, z and t have their peak at 0.
         ce[rows] = z_sum.log() - z.gather(1, targets[rows])
         grad = z_exp.mul_((a[rows] + b[rows]) / z_sum).scatter_add_(1, targets[rows], -a[rows])
         if M := len(teacher_logits[rows]):
-            t, _, t_exp, t_sum = exponentiate(teacher_logits[rows])
+            t, _, t_exp, t_sum = exponentiate(teacher_logits[rows], teacher_room)
             gap = t.sub_(z[:M]).mul_(t_exp).nansum(1, keepdim=True)  # 0 log 0 is 0.
             kl[rows][:M] = gap / t_sum + (z_sum[:M] / t_sum).log()
             grad[:M].addcmul_(t_exp, -b[rows][:M] / t_sum)
@@ -204,9 +205,9 @@ def matmul(x: Tensor, y: Tensor, out: Tensor, add: bool = False) -> None:
         return
     y = y.to(x.dtype)
     if x.dtype == out.dtype:
-        out.addmm_(x, y, beta=add)
+        out.addmm_(x, y, beta=int(add))
     elif x.is_cuda and out.dtype == torch.float32:
-        torch.addmm(out, x, y, out_dtype=out.dtype, beta=add, out=out)
+        torch.addmm(out, x, y, out_dtype=out.dtype, beta=int(add), out=out)
     elif add:
         out += x @ y
     else:

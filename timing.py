@@ -1,5 +1,6 @@
 """Stopwatch and scales for the benchmarks: how long a call takes, and how much memory it holds at its peak."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -15,14 +16,20 @@ def now() -> float:
     return time.perf_counter()
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int = 5, warmup: int = 1) -> dict[str, float]:
-    """The median seconds of each call. They take turns, so that heat or a busy neighbour slows all of them alike."""
+def race(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 5, warmup: int = 1, patience_s: float = math.inf
+) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that heat or a busy neighbour slows all of them alike.
+
+    A call drops out once its timed laps add up to `patience_s`.
+    """
     laps: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(warmup + rounds):
         for name, call in calls.items():
-            start = now()
-            call()
-            laps[name].append(now() - start)
+            if sum(laps[name][warmup:]) < patience_s:
+                start = now()
+                call()
+                laps[name].append(now() - start)
     return {name: statistics.median(seconds[warmup:]) for name, seconds in laps.items()}
 
 

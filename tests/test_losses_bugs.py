@@ -35,13 +35,13 @@ def from_logits(z, t, kinds, **changes):
 
 
 @on_every_path
-@pytest.mark.parametrize("kinds", ["nnn", ""])
-def test_with_no_supervised_row_the_loss_is_zero_and_still_reaches_every_parameter(path, kinds):
+@pytest.mark.parametrize(("kinds", "dtype"), [("nnn", torch.float32), ("nnn", torch.bfloat16), ("", torch.float32)])
+def test_with_no_supervised_row_the_loss_is_zero_and_still_reaches_every_parameter(path, kinds, dtype):
     """Not 0/0 (Automodel 3796), and not a missing gradient, for which the other ranks would wait forever (TRL 6859)."""
     hidden, head, *rest = arguments(path, problem(kinds))
     layer = torch.nn.Linear(5, 5, device=head.device)
     with running(path) as loss_of:
-        loss, ce, kl = loss_of(layer(hidden), head, *rest)
+        loss, ce, kl = loss_of(layer(hidden).to(dtype), head, *rest)
     loss.backward()
     assert loss == 0 and ce.tolist() == kl.tolist() == [0] * len(kinds)
     for parameter in head, *layer.parameters():

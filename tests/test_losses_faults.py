@@ -8,6 +8,7 @@ import pytest
 import test_loss_kernel as machine_code
 import test_losses as lesson
 import test_losses_bugs as bugs
+import torch
 
 definition = lesson.test_the_loss_is_weighted_cross_entropy_plus_forward_kl
 infinities = bugs.test_whole_tiles_of_minus_infinity_are_probability_zero
@@ -44,7 +45,7 @@ WRAPPER = {
     "peak not subtracted": ("z.amax(1, keepdim=True)", "0 * z[:, :1]", shift),
     "KL left out of the scale": ("(a[rows] + b[rows]) / z_sum", "a[rows] / z_sum", definition),
     "negative weights dropped": ("taught = (kl_weight != 0).non", "taught = (kl_weight > 0).non", linearity),
-    "mean for sum": ("b * terms[1]).sum()", "b * terms[1]).mean()", no_rows, "nnn"),
+    "mean for sum": ("b * terms[1]).sum()", "b * terms[1]).mean()", no_rows, "nnn", torch.float32),
     "no slope of the softcap": ("value=-1 / softcap**2", "value=0", softcap),
 }
 
