@@ -27,7 +27,7 @@ from corpora import open_corpus
 from packing import Layout, Tree
 from toy import ToyCorpus
 
-POOL = 32  # how many examples a lane holds in hand, to find some that fill the end of a pack
+POOL = 96  # how many examples a lane holds in hand, to find some that share a prefix or fill the end of a pack
 
 
 @dataclass
@@ -118,7 +118,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 class Mixture:
     """The sources, each an endless series of shuffled epochs."""
 
-    def __init__(self, sources: list[Source], chat: Chat, seed: int, pack_tokens: int, lanes: int) -> None:
+    def __init__(self, sources: list[Source], chat: Chat, seed: int, pack_tokens: int = 1024, lanes: int = 1) -> None:
         self.sources, self.chat, self.seed, self.pack_tokens, self.lanes = sources, chat, seed, pack_tokens, lanes
         self.corpora = [source.open() for source in sources]
 
@@ -164,19 +164,21 @@ class Lane:
         self.drawn[source] += 1
 
     def next_pack(self) -> Pack:
-        """Take examples oldest first, so that none waits for ever; near the end, take whichever fills the pack best."""
-        tree, examples = Tree([]), []
+        """Start with the oldest example, so that none waits for ever, and add others until nothing fits."""
+        tree, size = Tree([]), self.mixture.pack_tokens
+        examples: list[Example] = []
         while True:
             while len(self.pool) < POOL:
                 self.draw()
-            room = self.mixture.pack_tokens - len(tree)
+            room = size - len(tree)
             costs = {key: len(example.tree) - tree.overlap(example.tree) for key, example in self.pool.items()}
             fitting = [key for key, cost in costs.items() if cost <= room]
             # A copy of an example adds no tokens, so a tiny corpus would never fill a pack.
-            if not fitting or len(examples) >= self.mixture.pack_tokens // 4 + 1:
+            if not fitting or len(examples) >= size // 4 + 1:
                 return make_pack(examples)
-            key = fitting[0]
-            if examples and room - costs[key] < 2 * sorted(costs.values())[POOL // 2]:
+            # One that brings a long prefix of its own does better to wait for a pack of its kind.
+            key = next((key for key in fitting if examples and costs[key] <= size // 3), fitting[0])
+            if examples and room < 2.5 * costs[key]:
                 key = best_finish({key: costs[key] for key in fitting}, room)
             examples.append(self.pool.pop(key))
             tree.add(examples[-1].audio_view)

@@ -113,9 +113,9 @@ def say(role: str, content: str) -> dict:
     return {"role": role, "content": content}
 
 
-def command(rng: random.Random) -> list[dict]:
+def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> list[dict]:
     """A request, the call, its result, and the spoken reply to that."""
-    [name] = rng.choices(list(REQUESTS), [3, 2, 2, 2, 1, 3])
+    name = rng.choice(names)
     minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
     degrees, sky = rng.choice([rng.randint(15, 29), rng.randint(60, 79)]), rng.choice(["sunny", "cloudy", "raining"])
     room, on, city, genre = rng.choice(ROOMS), rng.random() < 0.5, rng.choice(CITIES), rng.choice(GENRES)
@@ -147,6 +147,11 @@ def command(rng: random.Random) -> list[dict]:
         "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}],
     }
     return [say("user", sentence(text)), call, say("tool", result), say("assistant", reply)]
+
+
+def practice(rng: random.Random) -> list[dict]:
+    """A command, more often one with a number in it: those take longest to learn."""
+    return command(rng, (*REQUESTS, *2 * ["timer", "dial"], "thermostat"))
 
 
 def digits(rng: random.Random) -> list[dict]:

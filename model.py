@@ -64,8 +64,7 @@ class SpeechModel(nn.Module):
 
     def slots(self, media: Clip | Picture) -> list[Token]:
         if isinstance(media, Clip) and self.hears:
-            lengths = self.encoder.lengths(len(self.waveform(media)))
-            size = sum(-(-frames // self.projector.stack_factor) for frames in lengths)
+            size = sum(map(self.projector.count, self.encoder.lengths(len(self.waveform(media)))))
         elif isinstance(media, Picture) and self.sees:
             size = self.vision.count(media.image)
         else:

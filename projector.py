@@ -27,6 +27,9 @@ class Projector(nn.Module):
         self.linear_2 = nn.Linear(width // 2, decoder_width, bias=False)
         self.ln_post = nn.Identity() if ln_mid else nn.RMSNorm(decoder_width, eps=1e-6)
 
+    def count(self, frames: int) -> int:
+        return -(-frames // self.stack_factor)
+
     def forward(self, chunks: list[Tensor]) -> Tensor:
         """Chunks of frames, each (S, C) -> their tokens end to end, (T, D)."""
         gain = self.ln_pre.weight

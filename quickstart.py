@@ -1,0 +1,209 @@
+"""The whole recipe, small: write dialogues, voice them, train, and score a home assistant that hears no human.
+
+    home.py -> synth.py -> align.py -> train.py (stage one) -> train.py (stage two) -> eval.py
+
+Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
+"""
+
+import json
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import audio
+import augment
+import home
+import store
+import tts
+from align import Alignment, align
+from audio import RATE, Clip
+from chat import question
+from config import cli, read_toml, replacing
+from conversation import Conversation, parse
+from corpora import open_corpus
+from eval import drift, evaluate, first_call
+from generate import generate
+from recipe import Recipe
+from synth import Steps, synthesise
+from train import train
+
+HERE, OUT = Path(__file__).parent, Path("runs/quickstart")
+COUNTS = {"commands": 2600, "digits": 1600, "small_talk": 320, "test": 180}
+
+
+def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Voices for training and for testing. One Piper voice and a tenth of espeak's variants are never trained on."""
+    espeak, (*piper, unheard) = tts.speakers("espeak"), tts.speakers("piper")
+    kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
+    test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
+    training = [voice for voice in espeak if voice not in test]
+    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in five.
+    return (*training, *piper * (len(training) // 8)), (*test, *[unheard] * (len(test) // 3))
+
+
+def whole_turn(text: str, rng: random.Random) -> list[str]:
+    return [text]
+
+
+def voice(chats: list[list[dict]], data: Path, name: str, voices: tuple[str, ...]) -> list[list[dict]]:
+    """The same chats, with the user's words as a clip. Paths start at `data`."""
+    conversations = [parse({"messages": messages}, None, name) for messages in chats]
+    synthesise(conversations, data / name, Steps(choose=whole_turn, recognise=None, voices=voices))
+    spoken = [json.loads(line)["messages"] for line in (data / name / "conversations.jsonl").read_bytes().splitlines()]
+    for messages in spoken:
+        messages[0]["content"][0]["path"] = f"{name}/{messages[0]['content'][0]['path']}"
+    return spoken
+
+
+def no_speech(rng: np.random.Generator) -> np.ndarray:
+    return augment.noise(int(rng.uniform(0.3, 3) * RATE), rng) * rng.choice([0, 0.003, 0.02, 0.1])
+
+
+def write_rows(path: Path, rows: Iterable[dict]) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def transcripts(chats: list[list[dict]]) -> list[dict]:
+    clips = [messages[0]["content"][0] for messages in chats]
+    return [{"audio_filepath": clip["path"], "text": clip["text"].rstrip(".?!").lower()} for clip in clips]
+
+
+def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
+    """Mostly one request each, and some of several. Most end at the call: the reply to its result is soon learnt."""
+    rng = random.Random(0)
+    rng.shuffle(exchanges)
+    while exchanges:
+        messages = [m for _ in range(rng.choice([1] * 8 + [2, 3])) if exchanges for m in exchanges.pop()]
+        cut = messages[-2]["role"] == "tool" and rng.random() < 0.85
+        yield {"messages": messages[:-2] if cut else messages, "tools": home.TOOLS}
+
+
+def make_data(data: Path) -> None:
+    training, unheard = split_voices()
+    commands, digits, talk = (
+        voice(home.chats(kind, COUNTS[name]), data, name, training)
+        for name, kind in {"commands": home.practice, "digits": home.digits, "small_talk": home.small_talk}.items()
+    )
+    test = voice(home.chats(home.command, COUNTS["test"], test=True), data, "test", unheard)
+    write_rows(data / "test.jsonl", ({"messages": messages, "tools": home.TOOLS} for messages in test))
+    write_rows(data / "digits.jsonl", transcripts(digits))
+    write_rows(data / "transcripts.jsonl", transcripts(commands + talk))
+
+    noises, rng = [], np.random.default_rng(0)
+    (data / "noise").mkdir(exist_ok=True)
+    for i in range(100):
+        audio.write(data / f"noise/{i}.flac", no_speech(rng))
+        heard = {"role": "user", "content": [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}]}
+        noises.append([heard, home.say("assistant", home.NOT_HEARD)])
+    typed = home.chats(home.practice, 200) + home.chats(home.small_talk, 40)
+    write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:120] + noises + typed))
+    (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
+
+    # What the backbone itself says to the text. These bear KL only, so it does no harm that they are cut short.
+    backbone = store.load(store.SMALL_DECODER)
+
+    def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
+        asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]
+        replies = zip(chats, generate(backbone, asked, tokens, text_view=True))
+        return [{"messages": [chat[0], home.say("assistant", reply.raw)], "tools": tools} for chat, reply in replies]
+
+    questions = home.chats(home.general, 128)
+    write_rows(data / "continuation.jsonl", answered(commands[:96] + talk[:32], 8, []))
+    write_rows(data / "unseen.jsonl", answered(home.chats(home.general, 32, test=True), 24, []))
+    write_rows(data / "replay.jsonl", answered(questions[:96], 24, []) + answered(questions[96:], 24, home.TOOLS))
+
+
+def recipe_for(kind: type, name: str, out: Path) -> Any:
+    """One of recipes/, with its paths moved to `out`."""
+
+    def moved(path: str) -> str:
+        return path.replace(OUT.as_posix(), out.as_posix(), 1)
+
+    recipe: Any = read_toml(kind, HERE / "recipes" / name)
+    for holder, key in [(recipe, "tools"), (recipe.model, "path"), *((source, "path") for source in recipe.sources)]:
+        if getattr(holder, key, None):
+            setattr(holder, key, moved(getattr(holder, key)))
+    return recipe
+
+
+def with_clips(conversations: list[Conversation], waveforms: Iterable[np.ndarray]) -> list[Conversation]:
+    """The same conversations, each opening with another sound."""
+    turns = ({"role": "user", "content": [{"type": "audio", "clip": Clip(waveform)}]} for waveform in waveforms)
+    return [replace(c, messages=[turn, *c.messages[1:]]) for c, turn in zip(conversations, turns)]
+
+
+def score(out: Path, human: tuple[Path, ...]) -> dict:
+    model, test = store.load(out / "model"), list(open_corpus(out / "data/test.jsonl"))
+    clips, rng = [c.parts("audio")[0]["clip"].waveform for c in test], np.random.default_rng(1)
+    controls = {
+        "as spoken": clips,
+        "2 s of silence around": [np.pad(clip, 2 * RATE) for clip in clips],
+        "a tenth of the volume": [clip / 10 for clip in clips],
+        "audio shuffled (control)": clips[1:] + clips[:1],
+    }
+    report: dict = {"tool_accuracy": {}, "human": {}, "examples": []}
+    for name, waveforms in controls.items():
+        report["tool_accuracy"][name] = evaluate("tools", model, with_clips(test, waveforms))["accuracy"]
+    noises = [question(first_call(c))[0] for c in with_clips(test[:32], (no_speech(rng) for _ in range(32)))]
+    report["calls_on_noise"] = sum(bool(reply.calls) for reply in generate(model, noises)) / len(noises)
+    report["text_kl"] = drift(model, store.load(store.SMALL_DECODER), open_corpus(out / "data/unseen.jsonl"))
+    for path in human:
+        report["human"][str(path)] = evaluate("asr", model, open_corpus(path))
+    asked = [question(first_call(conversation))[0] for conversation in test[:4]]
+    for part, reply in zip((c.parts("audio")[0] for c in asked), generate(model, asked)):
+        report["examples"].append({"clip": str(part["clip"].source), "said": part["text"], "reply": reply.raw})
+    return report
+
+
+def show(report: dict, out: Path, command: str) -> None:
+    print(f"\nTool calls exactly right, on {COUNTS['test']} synthetic sentences and voices kept out of training:")
+    for name, accuracy in report["tool_accuracy"].items():
+        print(f"  {accuracy:6.1%}  {name}")
+    print(f"Silence or noise alone calls a tool {report['calls_on_noise']:.0%} of the time.")
+    print(f"On unseen text prompts, KL(backbone || model) is {report['text_kl']:.3f} nats a token.")
+    for path, scores in report["human"].items():
+        print(f"Human speech, {path}: {scores['exact']:.1%} exact, WER {scores['wer']:.1%}")
+    if not report["human"]:
+        print("No human speech was given (--data, or DATA= for make), so all of these scores are synthetic.")
+    for example in report["examples"]:
+        print("\n{clip}\n  said:  {said}\n  model: {reply}".format(**example))
+    print("\nIt can be asked things like:", *home.EXAMPLES, sep="\n  ")
+    print("\nNext, talk to it, or give it a recording:")
+    print(f"  {command.format('serve')} {out}/model")
+    print(f"  {command.format('generate')} {out}/model {report['examples'][0]['clip']}")
+
+
+def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
+    """Train a small home assistant that you can talk to. The same command again continues.
+
+    Args:
+        out: The run's folder. The result is OUT/model, and its scores OUT/report.json.
+        data: Corpora of human speech to score recognition on. They are never trained on.
+    """
+    start = time.monotonic()
+    for path in data:
+        open_corpus(path)  # a mistyped path should not wait for the end to be noticed
+    if not (out / "data/replay.jsonl").exists():  # the last file to be written
+        print("1/5: writing dialogues and voicing them")
+        make_data(out / "data")
+    print("2/5: aligning the projector with the decoder's words")
+    align(recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned")
+    print("3/5: stage one, the projector")
+    train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")
+    print("4/5: stage two, the projector and the decoder")
+    train(recipe_for(Recipe, "quickstart-2.toml", out), out)
+    print("5/5: scoring")
+    report = score(out, data)
+    (out / "report.json").write_text(json.dumps(report, indent=1))
+    show(report, out, ".venv/bin/python {}.py" if HERE.resolve() == Path.cwd() else "nanovoice {}")
+    print(f"\nThis took {(time.monotonic() - start) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    cli(main)
