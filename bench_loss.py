@@ -95,6 +95,10 @@ def mixture(x: Batch, loss: Callable[..., Result] = losses.mixture_loss) -> Tens
     ]
 
 
+def plain(x: Batch) -> Tensor:
+    return mixture(x, losses.plain_mixture_loss)
+
+
 @torch.compile
 def reductions(
     logits: Tensor, teacher_logits: Tensor, targets: Tensor, weight: Tensor, softcap: float | None
@@ -173,7 +177,7 @@ def floor(x: Batch) -> Callable[[], object]:
 def contenders(case: Case, x: Batch) -> dict[str, tuple[Callable[[], Any], bool]]:
     """Each peer's call, and whether a target is stated for it."""
     dense, cuda = case.supervised == 1, x.hidden.is_cuda
-    packaged: dict[str, Callable[[Batch], Tensor]] = {}
+    packaged: dict[str, Callable[..., Tensor]] = {}
     if find_spec("liger_kernel") and not case.softcap:
         packaged["Liger chunked"] = liger_chunked
         if cuda:
@@ -182,11 +186,7 @@ def contenders(case: Case, x: Batch) -> dict[str, tuple[Callable[[], Any], bool]
     if find_spec("fla") and cuda and not case.softcap:
         packaged["FLA (KL only)"] = fla
     peers: dict[str, tuple[Callable[[], Any], bool]] = {"floor": (floor(x), dense)}
-    for name, loss in {
-        "plain autograd": partial(mixture, loss=losses.plain_mixture_loss),
-        "paper": paper,
-        **packaged,
-    }.items():
+    for name, loss in ({"plain autograd": plain, "paper": paper} | packaged).items():
         peers[name] = partial(backward, loss, x), dense or name in packaged
         if not dense:
             peers[f"{name}, compacted"] = partial(backward, loss, x, compact=True), False
