@@ -42,9 +42,8 @@ def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
             theirs = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError):
             raise InputError(f"{out} holds {work[0].name}, but no run.json of ours; choose another --out") from None
-        if changed := [
-            f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)
-        ]:
+        changed = [f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)]
+        if changed:
             raise InputError(f"{out} holds a different run ({changed[0]}); choose another --out")
     if cluster.rank:
         yield
@@ -136,10 +135,6 @@ def resume(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster
             step = torch.tensor(float(progress["step"]), device=cluster.device)
             optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
         state = tensors(model, optimizer)
-        if "checksum" not in progress:  # TEMPORARY: checkpoints of the first draft
-            state = {name: tensor for name, tensor in state.items() if not stays_whole(name)}
-            transfer(state, folders[-1], cluster, write=False)
-            return progress["step"], progress["lanes"]
         transfer(state, folders[-1], cluster, write=False)
         if checksum(state, cluster) != progress["checksum"]:  # torch does not notice if a student's file is missing
             raise ValueError("its tensors are not those that were saved")

@@ -25,6 +25,7 @@ import teacher
 import train
 import weights
 from config import InputError, build
+from data import POOL, Mixture
 from recipe import Recipe, read_recipe
 
 ROOT = Path(__file__).parents[1]
@@ -60,6 +61,14 @@ def write_chats(path, count, bad=None):
     lines = [json.dumps({"messages": [{"role": role, "content": text} for role, text in row]}) for row in rows]
     path.write_text("".join("{oops\n" if number == bad else line + "\n" for number, line in enumerate(lines, 1)))
     return str(path)
+
+
+def spoil_later(source, recipe):
+    """Break a row that the last lane draws a few packs into the run, and return where it is."""
+    lanes, corpus = recipe.packs_per_step, source.open()
+    where = Mixture([source], None, recipe.seed).conversation(0, (POOL + 30) * lanes - 1).where
+    write_chats(Path(source.path), len(corpus), bad=int(where.split()[-1]))
+    return where
 
 
 def job(recipe, out, teachers=0, harm=None, trace=False):

@@ -10,7 +10,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import ROOT, after, assert_identical, column, harming, job, launch, run, tensors, toy, write_chats
 
 import checkpoint
 import parallel
@@ -21,6 +20,20 @@ from chat import Chat
 from config import InputError
 from data import Mixture, Source, batches
 from recipe import read_recipe
+from runs import (
+    ROOT,
+    after,
+    assert_identical,
+    column,
+    harming,
+    job,
+    launch,
+    run,
+    spoil_later,
+    tensors,
+    toy,
+    write_chats,
+)
 
 SHORT = toy(steps=8, packs_per_step=2, save_every=2)
 
@@ -169,15 +182,14 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_reaches_a_checkpoint(
 
 
 def test_a_bad_row_in_mid_run_saves_first_and_the_corrected_run_carries_on(tmp_path):
-    sources = [Source("sums", write_chats(tmp_path / "sums.jsonl", 100))]
+    sources = [Source("sums", write_chats(tmp_path / "sums.jsonl", 500))]
     recipe = toy(sources=sources, steps=20, pack_tokens=128, packs_per_step=1, save_every=100, train=["decoder"])
     clean = run(recipe, tmp_path / "clean")
-    late = Mixture(sources, None, recipe.seed, 0, 1).conversation(0, 60).where
-    write_chats(tmp_path / "sums.jsonl", 100, bad=int(late.split()[-1]))
+    late = spoil_later(sources[0], recipe)
     with pytest.raises(InputError, match=re.escape(late) + r".*\nStep \d+ is saved"):
         run(recipe, tmp_path / "run")
     assert checkpoint.saved(tmp_path / "run")[0].name == f"checkpoint-{len(column(tmp_path / 'run'))}"
-    write_chats(tmp_path / "sums.jsonl", 100)
+    write_chats(tmp_path / "sums.jsonl", 500)
     assert_identical(run(recipe, tmp_path / "run"), clean)
 
 

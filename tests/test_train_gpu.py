@@ -1,0 +1,51 @@
+"""Training on CUDA: bf16 and compiled layers, alone and under torchrun with NCCL and FSDP2. One GPU is enough."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import store
+from chat import question
+from data import Source
+from generate import generate
+from runs import column, job, launch, reports, run, torchrun, toy
+from toy import ToyCorpus
+
+pytestmark = pytest.mark.gpu
+
+
+def on_the_cpu(recipe, out):
+    with patch.object(store, "hardware", return_value=(torch.device("cpu"), torch.float32)):
+        return column(run(recipe, out))
+
+
+@pytest.mark.parametrize(
+    "name, stage, sharded",
+    [
+        ("toy", 1, True),
+        ("toy", 2, False),
+        ("toy", 2, True),
+        ("toy-gemma", 1, False),
+        ("toy-gemma", 2, False),
+        ("toy-gemma", 2, True),
+    ],
+)
+def test_cuda_follows_the_cpu_through_a_resume(name, stage, sharded, tmp_path):
+    recipe = toy(name, steps=8, precision="bf16", activation_checkpointing=True, train=["projector", "decoder"][:stage])
+    text = replace(recipe, steps=2, sources=[Source("text", "toy:text", kl=1.0)])  # the projector gets no rows
+    jobs = [
+        job(recipe, tmp_path / "speech", harm=(0, "step", 3, "stop")),
+        job(replace(recipe, activation_checkpointing=False), tmp_path / "speech"),
+        job(text, tmp_path / "text"),
+    ]
+    statuses, output = launch(tmp_path, jobs, torchrun(1) if sharded else [])
+    assert statuses == [0] and "recompile_limit" not in output, output[-4000:]
+    assert (tmp_path / "speech.harmed").exists() and reports(tmp_path / "speech")[0]["error"] is None
+    for out, settings in ("speech", recipe), ("text", text):
+        assert column(tmp_path / out) == pytest.approx(on_the_cpu(settings, tmp_path / f"cpu-{out}"), abs=0.08)
+
+    model = store.load(tmp_path / "speech" / "model")
+    [reply] = generate(model, [question(ToyCorpus("transcripts")[0])[0]], max_tokens=4)
+    assert model.device.type == "cuda" and reply.raw
