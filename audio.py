@@ -93,9 +93,10 @@ def decode_any(file: BinaryIO, offset: float) -> Blocks:
         stream, to_float, skip = container.streams.audio[0], av.AudioResampler(format="flt"), None
         if seek := offset > 1:  # land early: lossy decoders need a run-up
             container.seek(int((offset - 1) * av.time_base))
-        for packet, frame in ((packet, frame) for packet in container.demux(stream) for frame in packet.decode()):
+        frames = ((packet, frame) for packet in container.demux(stream) for frame in packet.decode())
+        for packet, frame in frames:
             if skip is None:
-                landed = frame.time - (stream.start_time or 0) * (stream.time_base or 0) if seek else 0
+                landed = (frame.time or 0) - (stream.start_time or 0) * (stream.time_base or 0) if seek else 0
                 skip = round((offset - landed) * frame.sample_rate)
             if stream.codec_context.name == "pcm_f24le":
                 # FFmpeg takes 24-bit integers in 4 bytes for floats. Windows puts them at the top, ALSA at the bottom.

@@ -4,6 +4,8 @@ A synthesiser speaks into a perfect microphone and stops dead. A model that has 
 Each time a clip is drawn it gets a new disguise, so a few voices stand in for many.
 """
 
+from typing import Any
+
 import numpy as np
 
 from audio import RATE, resample
@@ -15,14 +17,14 @@ def disguise(waveform: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     before, after = (rng.uniform(0, 2.0 if rng.random() < 0.06 else 0.25, 2) * RATE).astype(int)
     length = before + len(speech) + after
 
-    size = -(-(length + RATE // 2) // 4096) * 4096  # a size that the FFT likes, with room for the echo
-    hertz = np.fft.rfftfreq(size, 1 / RATE)
+    size = -(-(length + RATE // 2) // 8192) * 8192  # a size that the FFT likes, with room for the echo
     spectrum = np.fft.rfft(np.pad(speech, (before, 0)), size)
     if rng.random() < 0.4:
         spectrum *= np.fft.rfft(room(rng), size)
     if rng.random() < 0.8:
-        spectrum += np.fft.rfft(noise(length, rng), size) * level * decibels(-rng.uniform(8, 45))
-    heard = np.fft.irfft(spectrum * microphone(hertz, rng), size)[:length]
+        spectrum += noise_spectrum(size, rng) * level * decibels(-rng.uniform(8, 45))
+    spectrum *= microphone(size, rng)
+    heard = np.fft.irfft(spectrum)[:length]
 
     heard /= np.abs(heard).max() + 1e-9
     if rng.random() < 0.1:
@@ -30,7 +32,7 @@ def disguise(waveform: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (heard * decibels(-rng.uniform(0, 30))).astype(np.float32)
 
 
-def decibels(gain: float | np.ndarray) -> float | np.ndarray:
+def decibels(gain: Any) -> Any:
     return 10 ** (gain / 20)
 
 
@@ -40,18 +42,19 @@ def room(rng: np.random.Generator) -> np.ndarray:
     response = rng.standard_normal(count) * decibels(np.linspace(0, -60, count))
     response *= decibels(rng.uniform(-18, 0)) / np.linalg.norm(response)
     response[0] = 1
-    return response
+    return response.astype(np.float32)
 
 
-def noise(length: int, rng: np.random.Generator) -> np.ndarray:
-    """Anything from a hiss to a rumble, with an RMS of 1."""
-    size = -(-length // 4096) * 4096
-    tilt = np.maximum(np.fft.rfftfreq(size, 1 / RATE), 80) ** -rng.uniform(0, 1.2)
-    samples = np.fft.irfft(np.fft.rfft(rng.standard_normal(size)) * tilt)[:length]
-    return samples / np.sqrt(np.mean(samples**2))
+def noise_spectrum(size: int, rng: np.random.Generator) -> np.ndarray:
+    """The spectrum of `size` samples of anything from a hiss to a rumble, with an RMS of 1."""
+    hertz = np.linspace(0, RATE / 2, size // 2 + 1, dtype=np.float32)
+    white = rng.standard_normal(2 * len(hertz), np.float32).view(np.complex64)
+    spectrum = white * np.maximum(hertz, 80) ** -rng.uniform(0, 1.2)
+    return spectrum * (size / 2**0.5 / np.linalg.norm(spectrum))
 
 
-def microphone(hertz: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def microphone(size: int, rng: np.random.Generator) -> np.ndarray:
     """An uneven frequency response, which one time in three stops at a telephone's 4 kHz."""
-    gain = decibels(np.interp(hertz, np.geomspace(80, RATE / 2, 9), rng.normal(0, 5, 9)))
+    hertz = np.fft.rfftfreq(size, 1 / RATE)
+    gain = np.interp(hertz, np.geomspace(80, RATE / 2, 9), decibels(rng.normal(0, 5, 9)))
     return gain * (np.interp(hertz, [3600, 4000], [1, 0]) if rng.random() < 1 / 3 else 1)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 TRANSCRIBE = "Transcribe: "
 ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
-KINDS = {str: "a string", list: "a list", dict: "an object"}
+KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 MAX_PIXELS = 50_000_000
 
 
@@ -101,7 +101,7 @@ def parse(row: dict, folder: Path | None, where: str, max_seconds: float = MAX_S
 
 
 def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dict:
-    role = ROLES.get(expect(expect(message, dict, "a message").get("role"), str, "role"))
+    role = ROLES.get(expect(expect(message, dict, "a message").get("role"), str, "role").strip().lower())
     if role is None:
         raise InputError(f"role must be system, user, assistant or tool, not {reprlib.repr(message['role'])}")
     content = message.get("content")
@@ -114,7 +114,7 @@ def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dic
     parts = [parse_part(part, folder) for part in expect(content, list, "content, if not a string,")]
     if role != "user" and any(part["type"] != "text" for part in parts):
         raise InputError(f"only the user's turns may hold audio or images, not the {role}'s")
-    parsed = {"role": role, "content": parts}
+    parsed: dict = {"role": role, "content": parts}
     if role == "assistant":
         if reasoning := message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"):
             parsed["reasoning_content"] = expect(reasoning, str, "reasoning_content")

@@ -100,6 +100,9 @@ class Corpus:
         table, i = self.tables[part], i - self.starts[part]
         with located(where := table.where(i)):
             row = table[i]
+            match row:
+                case {"question": [list(messages)], "function": tools, **rest}:  # a single turn of BFCL
+                    row = rest | {"messages": messages, "tools": tools}
             if "messages" not in row and "conversations" not in row:
                 utterance = from_utterance(row, table.path)
                 utterance.where = where
@@ -171,7 +174,7 @@ def first(row: dict, names: tuple[str, ...]) -> Any:
 def from_utterance(row: dict, file: Path) -> Conversation:
     """A clip with its transcript or its translation."""
     if not (sound := first(row, AUDIO)):
-        raise InputError(f"neither a chat nor a clip: the row needs messages, conversations or {', '.join(AUDIO)}")
+        raise InputError(f"no messages, no conversations, and no clip under any of {', '.join(AUDIO)}")
     clip, text, translation = to_clip(sound, row, file.parent), first(row, TEXT), row.get("translation")
     if translation is None and row.get("source_lang") and row.get("target_lang") not in (None, row["source_lang"]):
         text, translation = None, text  # Canary's manifests hold the translation alone
@@ -221,7 +224,7 @@ def from_sharegpt(row: dict) -> dict:
         if "from" not in expect(turn, dict, "a turn"):
             messages.append(turn)
             continue
-        role, value = expect(turn["from"], str, "from"), expect(turn.get("value"), str, "a turn's value")
+        role, value = expect(turn["from"], str, "from").strip().lower(), expect(turn.get("value"), str, "value")
         message: dict = {"role": SHAREGPT_ROLES.get(role, role), "content": value}
         if role == "function_call":
             with located("function_call"):

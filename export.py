@@ -15,6 +15,7 @@ import filelock
 
 import audio
 from config import InputError, replacing
+from conversation import Conversation
 
 
 class Folder:
@@ -26,15 +27,17 @@ class Folder:
     def done(self) -> int:
         return self.kept + self.rejected
 
-    def keep(self, row: dict) -> None:
-        """Add a chat row whose parts may still hold clips and pictures."""
+    def keep(self, result: Conversation) -> None:
+        """Add the row as it was written, but for its turns that hold sound or images and any message that is new."""
+        row: dict = result.row or {"messages": []} | ({"tools": result.tools} if result.tools else {})
         names = (f"clips/{self.done // 1000}/{self.done}-{i}" for i in itertools.count())
         messages = []
-        for message in row["messages"]:
-            if isinstance(message.get("content"), list):
-                message = message | {"content": [self.store(part, names) for part in message["content"]]}
-            messages.append(message)
-        self.append("conversations", row | {"messages": messages})
+        for new, old in itertools.zip_longest(result.messages, row["messages"]):
+            has_media = any(part["type"] != "text" for part in new["content"])
+            stored = {"content": [self.store(part, names) for part in new["content"]]} if has_media else {}
+            messages.append((old or new) | stored)
+        speaker = {"speaker": result.speaker} if result.speaker else {}
+        self.append("conversations", row | {"messages": messages} | speaker)
         self.kept += 1
 
     def reject(self, reason: str, row: dict | None) -> None:

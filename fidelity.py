@@ -117,30 +117,30 @@ def load_whisper(name: str) -> tuple[Any, Any, Tensor]:
 def whisper(waveform: np.ndarray, script: str, name: str = "openai/whisper-base", language: str = "en") -> str:
     """What Whisper hears in a clip of up to 30 s that is meant to say `script`.
 
-    Ours: Whisper first follows the script like a proofreader, in one pass. Left to itself it takes a pass for each
-    token, and misspells a fifth of the letters in espeak's speech. It starts afresh only if it loses its place.
+    Ours: Whisper follows the script like a proofreader, in one pass, and goes on by itself only from where it loses
+    its place. Left to itself it takes a pass for each token, and gets a fifth of the letters of espeak's speech wrong.
     """
+    from transformers import GenerationMixin
     from transformers.modeling_outputs import BaseModelOutput
 
     model, tokenizer, is_word = load_whisper(name)
-    encoded = BaseModelOutput(encode(model.model.encoder, waveform)[None])
-    multilingual = getattr(model.generation_config, "is_multilingual", False)
-    task = {"language": language, "task": "transcribe"} if multilingual else {}
-    opening = ["startoftranscript", *task.values(), "notimestamps"]
-    prompt = tokenizer.convert_tokens_to_ids([f"<|{tag}|>" for tag in opening])
+    task = [language, "transcribe"] if getattr(model.generation_config, "is_multilingual", False) else []
+    prompt = tokenizer.convert_tokens_to_ids([f"<|{tag}|>" for tag in ("startoftranscript", *task, "notimestamps")])
     if tokenizer.unk_token_id in prompt:
         raise InputError(f"{name} has no language {language!r}; give a code such as en or de")
     tokens = tokenizer.encode(f" {script.strip()}", add_special_tokens=False, split_special_tokens=True)
-    room = model.config.max_target_positions - len(prompt)
-    if len(tokens) <= room:
-        padded = F.pad(torch.tensor([prompt + tokens]), (0, -len(prompt + tokens) % 8))
-        logits = model(encoder_outputs=encoded, decoder_input_ids=padded, use_cache=False).logits
-        log_p = logits[0, len(prompt) - 1 : len(prompt + tokens)].float().log_softmax(-1)
-        stops = tokenizer.convert_tokens_to_ids([".", "?", "!"])
-        if corrected := proofread(log_p, torch.tensor(tokens), is_word, stops, tokenizer.eos_token_id):
-            return tokenizer.decode(corrected).strip()
-    heard = model.generate(encoder_outputs=encoded, max_new_tokens=min(len(tokens) + 8, room), **task)
-    return tokenizer.decode(heard[0], skip_special_tokens=True).strip()
+    if (longest := len(prompt + tokens) + 8) > model.config.max_target_positions:
+        raise InputError("too many tokens for the recogniser; lower --max-seconds")
+    encoded = BaseModelOutput(encode(model.model.encoder, waveform)[None])
+    padded = F.pad(torch.tensor([prompt + tokens]), (0, -longest % 8))
+    logits = model(encoder_outputs=encoded, decoder_input_ids=padded, use_cache=False).logits
+    log_p = logits[0, len(prompt) - 1 : len(prompt + tokens)].float().log_softmax(-1)
+    stops = tokenizer.convert_tokens_to_ids([".", "?", "!"])
+    heard, is_lost = proofread(log_p, torch.tensor(tokens), is_word, stops, tokenizer.eos_token_id)
+    if is_lost:  # Whisper's own `generate` is for long recordings, and cannot be handed a beginning
+        start = {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([prompt + heard])}
+        heard = GenerationMixin.generate(model, **start, max_length=longest, begin_suppress_tokens=[])[0]
+    return tokenizer.decode(heard, skip_special_tokens=True).strip()
 
 
 def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
@@ -155,17 +155,17 @@ def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
     return encoder.layer_norm(frames)[0]
 
 
-def proofread(log_p: Tensor, tokens: Tensor, is_word: Tensor, stops: list[int], end: int) -> list[int] | None:
-    """The script's (T,) tokens, corrected by the (T + 1, V) predictions for them; or None if this is not the script.
+def proofread(log_p: Tensor, tokens: Tensor, is_word: Tensor, stops: list[int], end: int) -> tuple[list[int], bool]:
+    """Correct the script's (T,) tokens by the (T + 1, V) predictions, as far as the sound follows it. Say if it strays.
 
     The bounds, in nats, lie between what whisper-base gives to good espeak speech and to speech with planted faults.
     """
     [at] = torch.where(is_word[tokens])  # punctuation cannot be heard
-    written = log_p[at, tokens[at]]
-    is_other_speech = written.mean() < -2.2
-    ends_early = (log_p[at, end] - written).max() > 2.5 or (log_p[:, stops].logsumexp(1)[at] - written).max() > 3.5
-    goes_on = log_p[-1, end] < -1.2
-    if is_other_speech or ends_early or goes_on:
-        return None
-    rival = log_p.where(is_word, -torch.inf)[at].max(1)
-    return tokens.index_put((at,), rival.indices.where(rival.values - written > 6, tokens[at])).tolist()
+    written, rival = log_p[at, tokens[at]], log_p.where(is_word, -torch.inf)[at].max(1)
+    if not written.mean() > -2.2:  # this is some other speech
+        return [], True
+    corrected = tokens.index_put((at,), rival.indices.where(rival.values - written > 6, tokens[at])).tolist()
+    seems_over = (log_p[at, end] - written > 2.5) | (log_p[:, stops].logsumexp(1)[at] - written > 3.5)
+    if seems_over.any():
+        return corrected[: at[seems_over][0]], True
+    return corrected, bool(log_p[-1, end] < -1.2)  # the sound goes on

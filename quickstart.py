@@ -61,7 +61,9 @@ def voice(chats: list[list[dict]], data: Path, name: str, voices: tuple[str, ...
 
 
 def no_speech(rng: np.random.Generator) -> np.ndarray:
-    return augment.noise(int(rng.uniform(0.3, 3) * RATE), rng) * rng.choice([0, 0.003, 0.02, 0.1])
+    return np.fft.irfft(augment.noise_spectrum(int(rng.uniform(0.3, 3) * RATE), rng)) * rng.choice(
+        [0, 0.003, 0.02, 0.1]
+    )
 
 
 def write_rows(path: Path, rows: Iterable[dict]) -> None:

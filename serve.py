@@ -23,7 +23,7 @@ import completions
 import home
 import store
 from config import InputError, cli, located
-from engine import Engine, Job
+from engine import Engine, Job, prepack
 from listener import load_silero
 from protocol import PCM, Refusal, describe_error
 from response import Assistant
@@ -205,7 +205,7 @@ def main(
         raise InputError("--port is 0 to 65535, --temperature 0 to 2, --context 64 or more, --connections 1 or more")
     if model == QUICKSTART and not Path(model).is_dir():
         raise InputError(f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model")
-    engine = Engine(store.load(model), context)
+    engine = Engine(prepack(store.load(model)), context)
     assistant = Assistant(Path(model).name, engine, Voice(voice), temperature, thinking)
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 

@@ -95,7 +95,7 @@ def one_of(names: dict) -> str:
 
 DAY, YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(1[1-9]\d\d|20\d\d)"
 MORE = r"(?![.,]?\d)"  # the number does not go on
-RULES: list[tuple[str, Callable[..., str]]] = [
+RULES: list[tuple[str, Callable]] = [
     (rf"\b{YEAR}-(0[1-9]|1[0-2])-{DAY}\b", lambda year, month, day: date(month, day, year)),
     # 3/4/2025 is March here and April there, so it is read as it stands.
     (r"\b(\d\d?)/(\d\d?)/(\d{4}|\d\d)\b", lambda *fields: " ".join(number(str(int(f)), "year") for f in fields)),
@@ -132,10 +132,10 @@ def spell(text: str) -> str:
     return text
 
 
-def substitute(pattern: str, say: Callable[..., str], text: str) -> str:
+def substitute(pattern: str, say: Callable, text: str) -> str:
     def replace(match: re.Match) -> str:
         before, after = text[match.start() - 1 : match.start()], text[match.end() : match.end() + 1]
-        touches = after.isalnum() or after in CURRENCIES
-        return " " * before.isalnum() + say(*(match.groups() or [match[0]])) + " " * touches
+        words = say(*(match.groups() or [match[0]]))
+        return " " * (before.isalnum() or before == ")") + words + " " * (after.isalnum() or after in CURRENCIES)
 
     return re.sub(pattern, replace, text)

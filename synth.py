@@ -208,19 +208,9 @@ def continued(outcomes: Iterator[Outcome], backbone: str) -> Iterator[Outcome]:
         unanswered = [c for c in batch if isinstance(c, Conversation) and c.messages[-1]["role"] != "assistant"]
         for conversation, reply in zip(unanswered, generate(model, unanswered, text_view=True)):
             calls = [{"type": "function", "function": call} for call in reply.calls]
-            answer = {"role": "assistant", "content": reply.content} | ({"tool_calls": calls} if calls else {})
-            conversation.messages = [*conversation.messages, answer]
+            answer = {"role": "assistant", "content": [{"type": "text", "text": reply.content}]}
+            conversation.messages = [*conversation.messages, answer | ({"tool_calls": calls} if calls else {})]
         yield from batch
-
-
-def to_row(result: Conversation) -> dict:
-    """The row as it was written, in whatever dialect, but for its users' turns and any message that was added."""
-    row = result.row or {"messages": []} | ({"tools": result.tools} if result.tools else {})
-    messages = []
-    for new, old in itertools.zip_longest(result.messages, row["messages"]):
-        has_media = new["role"] == "user" and any(part["type"] != "text" for part in new["content"])
-        messages.append(old | {"content": new["content"]} if old and has_media else old or new)
-    return row | {"messages": messages} | ({"speaker": result.speaker} if result.speaker else {})
 
 
 def read(sources: Corpus | list[Conversation], index: int) -> Outcome:
@@ -260,7 +250,7 @@ def synthesise(
                 folder.reject(str(outcome), getattr(read(sources, folder.done), "row", None))
                 bar.set_postfix(rejected=folder.rejected, refresh=False)
             else:
-                folder.keep(to_row(outcome))
+                folder.keep(outcome)
     return folder
 
 

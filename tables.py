@@ -153,7 +153,7 @@ class Delimited(Lines):
         for extent, self.delimiter in itertools.product(itertools.islice(lines(path), 20), "\t,;|"):
             self.header_line, header = extent[2], read_bytes(path, *extent[:2]).decode("utf-8-sig", "replace")
             self.all_quoted = header.startswith('"')
-            self.columns = [name.strip().lower() for name in self.cells(header.rstrip("\r\n").replace("\0", " "))]
+            self.columns = ["_".join(name.lower().split()) for name in self.cells(header.rstrip("\r\n"))]
             if len(self.columns) > 1 and set(known) & set(self.columns):
                 break
         else:
@@ -182,8 +182,9 @@ class Delimited(Lines):
 
     def __getitem__(self, i: int) -> dict:
         cells = [cell.strip() for cell in self.cells(self.text(i))]
-        if any(cells[len(self.columns) :]):
-            raise InputError(f"{len(cells)} cells under {len(self.columns)} columns; is a delimiter left unquoted?")
+        split_quote = len(cells) != len(self.columns) and any(cell.count('"') % 2 for cell in cells)
+        if split_quote or any(cells[len(self.columns) :]):
+            raise InputError(f"{len(cells)} cells under {len(self.columns)} columns: a stray delimiter or line break?")
         return dict(zip(self.columns, cells))
 
 

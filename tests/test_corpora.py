@@ -73,6 +73,11 @@ def test_real_chats_keep_every_turn_and_call(shared):
         assert sum("tool_calls" in m for m in messages) == text.count('"tool_calls": [') + text.count('"function_call"')
 
 
+def test_real_bfcl_questions_are_chats_with_tools(shared):
+    chats = list(open_corpus(shared / "formats/bfcl"))
+    assert len(chats) > 100 and all(chat.tools and chat.messages[-1]["role"] == "user" for chat in chats)
+
+
 def test_a_duration_cuts_a_clip_only_after_an_offset(tmp_path):
     audio.write(tmp_path / "a.flac", ramp := np.linspace(0, 0.9, 33_333, dtype=np.float32))
     row = {"audio_filepath": "a.flac", "text": "go <COMMA> now", "duration": 1.0, "speaker_id": 7}
@@ -87,7 +92,7 @@ def test_a_bad_line_is_named_and_spoils_no_other(tmp_path, ending):
     lines = ["\ufeff" + good, "", '{"audio": ', '{"audio": "a.wav"}', "[1]", '{"hello": 1}', good]
     corpus = open_corpus(write(tmp_path / "m.jsonl", ending.join(lines)))
     assert answers([corpus[0], corpus[5]]) == ["ça\u2028va"] * 2
-    for i, cause in enumerate(["not valid JSON", "transcript.* is missing", "must be an object", "neither a chat"], 1):
+    for i, cause in enumerate(["not valid JSON", "transcript.* is missing", "must be an object", "no clip under"], 1):
         with pytest.raises(InputError, match=f"m.jsonl, line {i + 2}: .*{cause}"):
             corpus[i]
 
@@ -124,7 +129,7 @@ def test_common_voice_keeps_unbalanced_quotes_and_covost_finds_its_transcripts(t
 
 def test_an_audio_folder_gives_its_train_split_unless_asked(tmp_path):
     write(
-        tmp_path / "train/metadata.csv", 'My clips\nFile_Name;Transcription\na.wav;"two\nlines; one cell"\n;\nb.wav;b\n'
+        tmp_path / "train/metadata.csv", 'My clips\nFile Name;Transcription\na.wav;"two\nlines; one cell"\n;\nb.wav;b\n'
     )
     manifest(tmp_path / "test/metadata.jsonl", {"file_name": "c.wav", "text": "c"})
     train = open_corpus(tmp_path)
@@ -132,6 +137,8 @@ def test_an_audio_folder_gives_its_train_split_unless_asked(tmp_path):
     assert clip(train[1]).source == tmp_path / "train/b.wav" and answers(open_corpus(f"{tmp_path}#test")) == ["c"]
     with pytest.raises(InputError, match="line 2: 3 cells under 2 columns"):
         open_corpus(write(tmp_path / "bad.csv", "file_name,text\na.wav,yes, please\n"))[0]
+    with pytest.raises(InputError, match="line 2: 2 cells under 3 columns"):
+        open_corpus(write(tmp_path / "bad.tsv", 'path\tsentence\tage\na.wav\t"two\nlines"\t\n'))[0]
 
 
 @pytest.mark.parametrize("small", [0, 2**20])

@@ -13,7 +13,7 @@ import audio
 import store
 import tts
 from corpora import open_corpus
-from engine import Engine
+from engine import Engine, prepack
 from eval import evaluate, score_asr
 from protocol import PCM
 from response import Assistant
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs S
 
 @pytest.fixture(scope="module")
 def model():
-    return store.load(os.environ["SERVE_MODEL"])
+    return prepack(store.load(os.environ["SERVE_MODEL"]))
 
 
 def served(model):

@@ -179,7 +179,7 @@ def test_whisper_passes_good_speech_and_catches_wrong_cut_and_extra_speech():
 def test_a_failing_endpoint_stops_the_run_and_keeps_its_work(tmp_path, server):
     soundfile.write(file := io.BytesIO(), tts.speak("Hi", "espeak:en", rate=24000), 24000, format="WAV")
     sources, wav = [chat(f"Order {i}") for i in range(3)], file.getvalue()
-    steps = Steps(voices=(f"openai:org/model/alloy@{server.url}",), recognise=None)
+    steps = Steps(voices=(f"openai:org/model/alloy@{server.url}",), recognise=None, attempts=1)
     server.replies = [wav, wav, wav, 500, 500, 500]  # two trials of the voice come first
     with pytest.raises(ConnectionError, match="audio/speech answered 500"):
         synthesise(sources, tmp_path, steps, workers=1)

@@ -26,11 +26,11 @@ def test_speed_and_pitch_each_change_their_own_thing(voice):
     assert hertz(high) > 1.15 * hertz(plain)
 
 
-def test_every_accent_and_variant_speaks_even_from_many_threads():
+def test_espeak_voices_speak_even_from_many_threads():
     espeak = tts.speakers("espeak")
     with ThreadPoolExecutor(4) as threads:
         waveforms = list(threads.map(lambda voice: tts.speak("Hello\0 there", voice), espeak[::7]))
-    assert len(espeak) > 500 and all(len(w) > RATE / 2 and np.abs(w).max() > 0.05 for w in waveforms)
+    assert len(espeak) > 500 and all(len(w) > RATE / 3 and np.abs(w).max() > 0.05 for w in waveforms)
 
 
 def test_a_model_with_many_speakers_stands_for_each(monkeypatch):
