@@ -1,110 +1,219 @@
-"""Tasks -> predictions -> scores (Apriel Voice, 8).
+"""Tasks -> predictions -> a table (Apriel Voice, 8).
 
-A row of data is a conversation. The model gets everything before its last assistant message, and its own reply is
-compared with that message.
+    row -> questions.py -> respondents.py -> scoring.py -> predictions.py -> intervals.py
+           what to ask     the reply         its marks     saved             the scores, and how sure they are
+
+The paper gives one number for each benchmark. Here each comes with an interval, and two runs with a paired test.
 """
 
+import hashlib
 import json as jsonlib
-import re
+import sys
 from collections.abc import Iterable
-from itertools import tee
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-import jiwer
-import torch
+import numpy as np
 from tqdm import tqdm
-from whisper_normalizer.english import EnglishTextNormalizer
 
-import spoken
-import store
-from chat import Chat, question
-from config import InputError, cli
+import calls
+import intervals
+import predictions
+import retention
+import scoring
+from config import InputError, cli, located
 from conversation import Conversation
 from corpora import open_corpus
-from data import make_example, make_pack
-from generate import generate
-from losses import mixture_loss
+from exam import Exam, Task, ask_and_mark, examine
 from model import SpeechModel
-from teacher import read
+from questions import Item, pose, read_answers, read_rows, text_of
+from respondents import is_address, local
 from tool_calls import Reply
 
-
-def words(text: str) -> str:
-    """The words as spoken: numbers spelled out, and no case or punctuation."""
-    return " ".join(re.sub(r"[^\w\s]", " ", re.sub("['’]", "", spoken.spell(text).casefold())).split())
+BATCH_SIZE = 32
+SHORT_TOKENS, LONG_TOKENS, THOUGHT_TOKENS = 256, 1280, 4096
 
 
-def score_asr(pairs: list[tuple[Reply, dict]]) -> dict[str, float]:
-    heard = [reply.content for reply, _ in pairs]
-    said = ["".join(part["text"] for part in answer["content"]) for _, answer in pairs]
-    normalise = EnglishTextNormalizer()  # Whisper's: it merges "one five" into "15", so it is reported apart
-    return {
-        "wer": jiwer.wer([*map(words, said)], [*map(words, heard)]),
-        "wer_normalised": jiwer.wer([*map(normalise, said)], [*map(normalise, heard)]),
-        "exact": sum(words(a) == words(b) for a, b in zip(said, heard)) / len(pairs),
-    }
+def marks(
+    task: str, model: SpeechModel, conversations: Iterable[Conversation], backbone: SpeechModel | None = None
+) -> dict[str, np.ndarray]:
+    """In memory, for scripts: each score's (rows, counts) table, as intervals.py takes it. A bad row is an error."""
+    examiner = (
+        partial(retention.examine, model, backbone, SHORT_TOKENS)
+        if backbone
+        else partial(ask_and_mark, task, partial(local, model, SHORT_TOKENS, False))
+    )
+    items, records = (pose(task, conversation, {}) for conversation in conversations), []
+    while batch := list(islice(items, BATCH_SIZE)):
+        for record in examine(task, examiner, batch):
+            if record["error"]:
+                raise InputError(record["error"])
+            records.append(record)
+    if not records:
+        raise InputError("there are no examples to score")
+    return intervals.tables(records)
 
 
-def score_tools(pairs: list[tuple[Reply, dict]]) -> dict[str, float]:
-    """Right means the same calls in any order, with exactly the same arguments; or no call where none is due."""
-
-    def canonical(calls: Iterable[dict]) -> list[str]:
-        return sorted(jsonlib.dumps(call, sort_keys=True) for call in calls)
-
-    wanted = [[call["function"] for call in answer.get("tool_calls", [])] for _, answer in pairs]
-    return {"accuracy": sum(canonical(r.calls) == canonical(w) for (r, _), w in zip(pairs, wanted)) / len(pairs)}
+def evaluate(task: str, model: SpeechModel, conversations: Iterable[Conversation]) -> dict[str, float]:
+    """The scores alone."""
+    tables = marks(task, model, map(first_call, conversations) if task == "tools" else conversations)
+    scores = {name: intervals.score(name, table.sum(0)) for name, table in tables.items()}
+    return {"examples": max(map(len, tables.values()))} | scores
 
 
 def first_call(conversation: Conversation) -> Conversation:
     """Cut a conversation after its first tool call, if it has one: what follows is the reply to the result."""
-    calls = [i for i, message in enumerate(conversation.messages) if message.get("tool_calls")]
-    conversation.messages = conversation.messages[: calls[0] + 1] if calls else conversation.messages
+    made = [i for i, message in enumerate(conversation.messages) if message.get("tool_calls")]
+    conversation.messages = conversation.messages[: made[0] + 1] if made else conversation.messages
     return conversation
 
 
-def evaluate(task: str, model: SpeechModel, conversations: Iterable[Conversation]) -> dict[str, float]:
-    asked, expected = tee(map(question, map(first_call, conversations) if task == "tools" else conversations))
-    replies = generate(model, (conversation for conversation, _ in asked), max_tokens=256)
-    pairs = [(reply, answer) for reply, (_, answer) in zip(replies, expected)]
-    if not pairs:
-        raise InputError("there are no examples to score")
-    return {"examples": len(pairs)} | {"asr": score_asr, "tools": score_tools}[task](pairs)
-
-
-@torch.no_grad()
 def drift(model: SpeechModel, backbone: SpeechModel, conversations: Iterable[Conversation]) -> float:
     """KL(backbone || model) for each token of the replies in text conversations, in nats."""
-    chat, kls = Chat(model), []
-    for conversation in conversations:
-        pack = make_pack([make_example(chat, conversation, distilled=True)])
-        ours, theirs = read(model, pack.text_view), read(backbone, pack.text_view)
-        ones, targets, softcap = (
-            ours.new_ones(len(ours)).float(),
-            model.tensor(pack.targets),
-            model.decoder.config.softcap,
-        )
-        kls.append(
-            mixture_loss(ours, model.decoder.head, targets, 0 * ones, ones, theirs, backbone.decoder.head, softcap)[2]
-        )
-    return float(torch.cat(kls).mean())
+    return intervals.score("kl", marks("retention", model, conversations, backbone)["kl"].sum(0))
 
 
-def main(task: Literal["asr", "tools"], model: str, data: Path, /, json: Path | None = None) -> None:
-    """Score a model on a corpus. Scores are fractions.
+def score_asr(pairs: list[tuple[Reply, dict]]) -> dict[str, float]:
+    """Of replies that were got elsewhere, each with the message that is due."""
+    rows = [scoring.recognition(text_of(answer), reply.content) for reply, answer in pairs]
+    return {name: intervals.score(name, np.sum([row[name] for row in rows], axis=0)) for name in rows[0]}
+
+
+def summarise(records: list[dict], path: Path) -> dict:
+    """The scores as plain numbers, with their intervals under a key of their own."""
+    errors = [record["error"] for record in records if record["error"]]
+    if len(errors) == len(records):
+        raise InputError(f"no row could be scored. The first: {errors[0]}")
+    if errors:
+        print(
+            f"{len(errors)} of {len(records)} rows failed, and count as wrong:",
+            *errors[:5],
+            sep="\n  ",
+            file=sys.stderr,
+        )
+    tables = intervals.tables(records)
+    figures = {name: intervals.estimate(intervals.resample(name, table[None])) for name, table in tables.items()}
+    report: dict = {name: figure["value"] for name, figure in figures.items()}
+    report["intervals"] = {name: figure["interval"] for name, figure in figures.items()}
+    return report | {"examples": len(records), "failed": len(errors), "predictions": str(path)}
+
+
+def differences(ours: list[dict], theirs: list[dict]) -> dict[str, dict]:
+    predictions.check_paired(ours, theirs)
+    a, b = intervals.tables(ours), intervals.tables(theirs)
+    if not a.keys() & b.keys():
+        raise InputError("the runs have no score in common; are they of the same task?")
+    return {name: intervals.compare(name, a[name], b[name]) for name in a if name in b}
+
+
+def show_worst(records: list[dict], count: int) -> None:
+    """By the task's first score."""
+    name, table = next(iter(intervals.tables(records).items()))
+    scores = [intervals.score(name, row) for row in table]
+    faults = [score if name in intervals.LOWER_IS_BETTER else 1 - score for score in scores]
+    for i in sorted((i for i, fault in enumerate(faults) if fault > 1e-6), key=lambda i: -faults[i])[:count]:
+        print(f"{records[i]['where']}: {name} {scores[i]:.3f}")
+        for field in ("asked", "wanted", "got", "error"):
+            if records[i][field] is not None:
+                print(f"  {field:7}{records[i][field]!r:.200}")
+
+
+def show(report: dict) -> None:
+    def line(name: str, value: float, interval: list[float], p: float | None = None) -> None:
+        test = "" if p is None else f"  p = {p:.4f}"
+        print(f"  {name:20}{value:7.3f}  [{interval[0]:.3f}, {interval[1]:.3f}]{test}")
+
+    for title, part in (("Scores", report), ("In the text view", report.get("text_view"))):
+        if part:
+            print(f"\n{title}, on {part['examples']} rows, with 95% intervals ({part['predictions']})")
+            for name, interval in part["intervals"].items():
+                line(name, part[name], interval)
+    for key, title in (("speech_gap", "The audio view minus the text view"), ("against", "This run minus the other")):
+        if key in report:
+            print(f"\n{title}")
+            for name, figure in report[key].items():
+                line(name, **figure)
+
+
+def main(
+    task: Task,
+    model: str,
+    data: Path,
+    /,
+    json: Path | None = None,
+    view: Literal["audio", "text", "both"] = "audio",
+    against: Path | None = None,
+    thinking: bool = False,
+    max_tokens: int | None = None,
+    limit: int | None = None,
+    worst: int = 3,
+    cascade: str = "",
+    language: str = "en",
+    answers: Path | None = None,
+    judge: str = "",
+    backbone: str = "",
+    voice: str = calls.VOICE,
+    same_server: bool = False,
+) -> None:
+    """Score a model on a corpus. Scores are fractions. The same command again resumes.
 
     Args:
-        task: asr gives wer, wer_normalised and exact; tools gives accuracy.
-        model: A saved model's folder.
-        data: A corpus, in any format that data.py reads.
-        json: Also write the scores to this file.
+        task: What to score; docs/evaluation.md describes each.
+        model: A saved model's folder, a Hugging Face name, or MODEL@URL of an OpenAI-compatible server.
+        data: A corpus, in any format that data.py reads; or home:tasks, the quickstart's tasks for `calls`.
+        json: Where the scores go, with the predictions beside them. The default is in runs/eval.
+        view: Whether the model hears the clips, reads their transcripts, or does each in turn.
+        against: Another run's .predictions.jsonl, for a paired comparison.
+        thinking: Let a model that can think do so first.
+        max_tokens: The longest reply: 256, or 1280 for reasoning, instructions and judged; 4096 more with thinking.
+        limit: Score only the first rows.
+        worst: How many of the worst rows to print.
+        cascade: A Whisper model that writes the clips down, for MODEL to read.
+        language: The clips' language, for the cascade.
+        answers: BFCL's possible_answer folder, if it is not beside the data.
+        judge: For `judged`: MODEL@URL of the LLM that grades.
+        backbone: For `retention`: the model to compare with.
+        voice: For `calls`: who speaks the turns that are text.
+        same_server: The server still has the same model, so its saved predictions may be used again.
     """
-    corpus = open_corpus(data)
-    rows = (corpus[i] for i in tqdm(range(len(corpus)), unit="row", disable=None, leave=False))
-    scores = jsonlib.dumps(evaluate(task, store.load(model), rows), indent=1)
-    print(scores)
-    if json:
-        json.write_text(scores)
+    if max_tokens is None:
+        max_tokens = LONG_TOKENS if task in ("reasoning", "instructions", "judged") else SHORT_TOKENS
+        max_tokens += THOUGHT_TOKENS * thinking
+    if max_tokens < 1 or worst < 0 or (limit is not None and limit < 1):
+        raise InputError("--max-tokens and --limit must be 1 or more, and --worst 0 or more")
+    if view != "audio" and (task in ("calls", "retention") or cascade and view == "text"):
+        raise InputError("calls and cascades always listen, and retention always reads: leave out --view")
+    exam = Exam(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
+    name = hashlib.sha256(repr((exam, data, view, limit)).encode()).hexdigest()[:8]
+    json = json or Path(f"runs/eval/{task}-{name}.json")
+    if json.is_dir() or json.resolve() == data.resolve():
+        raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
+    corpus = calls.home_tasks() if str(data) == "home:tasks" else open_corpus(data)
+    key = read_answers(answers, data) if task == "tools" else {}
+    theirs = predictions.read(against) if against else []
+    json.parent.mkdir(parents=True, exist_ok=True)
+    fingerprint, examiner = exam.fingerprint(), partial(examine, task, exam.examiner())
+
+    def run(text_view: bool, suffix: str) -> tuple[list[dict], dict]:
+        rows: Iterable[Conversation | Item] = corpus if isinstance(corpus, list) else read_rows(corpus)
+        rows = tqdm(islice(rows, limit), task, min(len(corpus), limit or len(corpus)), leave=False, disable=None)
+        items, path = (pose(task, row, key, text_view) for row in rows), json.with_suffix(suffix)
+        resume = same_server or not is_address(model)  # an address does not say which weights are behind it
+        records = predictions.complete(path, fingerprint, examiner, items, 1 if task == "calls" else BATCH_SIZE, resume)
+        return records, summarise(records, path)
+
+    records, report = run(view == "text", ".predictions.jsonl")
+    if view == "both":
+        as_read, report["text_view"] = run(True, ".text.predictions.jsonl")
+        report["speech_gap"] = differences(records, as_read)
+    if against:
+        with located(str(against)):
+            report["against"] = differences(records, theirs)
+    json.write_text(jsonlib.dumps(report, indent=1))
+    show_worst(records, worst)
+    show(report)
 
 
 if __name__ == "__main__":
