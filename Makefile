@@ -4,10 +4,37 @@ BIN := .venv/bin
 # Human speech to score on, or for an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
 DATA ?=
 
-.PHONY: quickstart test lint gpu-check
+.PHONY: quickstart barista an4 test lint gpu-check
 
 quickstart: .venv/core
 	$(BIN)/python quickstart.py $(if $(DATA),--data $(DATA))
+
+# docs/your-agent.md explains each line.
+barista: .venv/core
+	$(if $(DATA),$(BIN)/python data.py $(DATA))
+	$(BIN)/python examples/barista.py runs/barista
+	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.75 1.1 --recogniser None
+	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned
+	$(BIN)/python train.py recipes/barista-2.toml --out runs/barista
+ifeq ($(DATA),)
+	$(BIN)/python synth.py runs/barista/test.jsonl runs/barista/test --voices piper:en_GB-cori-high --recogniser None
+	@echo "No DATA= was given, so this score is synthetic: sentences, schemas and a voice kept out of training."
+endif
+	$(BIN)/python eval.py tools runs/barista/model $(or $(DATA),runs/barista/test) --json runs/barista/report.json
+
+ifeq ($(DATA),)
+an4:
+	@echo "Download and unpack https://dldata-public.s3.us-east-2.amazonaws.com/an4_sphere.tar.gz, and write its"
+	@echo "manifest with NeMo's scripts/dataset_processing/process_an4_data.py. Then:"
+	@echo "  make an4 DATA=an4/train_manifest.json"
+	@exit 2
+else
+an4: .venv/core
+	$(BIN)/python examples/an4.py $(DATA) runs/an4
+	$(BIN)/python align.py recipes/an4-0.toml --out runs/an4/aligned
+	$(BIN)/python train.py recipes/an4-2.toml --out runs/an4
+	$(BIN)/python eval.py asr runs/an4/model runs/an4/test.jsonl --json runs/an4/report.json
+endif
 
 test: .venv/test
 	$(BIN)/python -m pytest

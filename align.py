@@ -17,10 +17,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import trange
 
-import spoken
 import store
 from chat import Chat
 from config import InputError, cli, located, read_toml
@@ -39,18 +38,20 @@ class Alignment:
     sources: list[Source]
     clips: int  # how many to draw and encode; an augmented source gives a new disguise each time round
     steps: int
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     batch_size: int = 32
     seed: int = 42
 
     def __post_init__(self) -> None:
         if not (self.sources and min(self.clips, self.steps, self.batch_size) > 0 and 0 < self.learning_rate < 1):
             raise InputError("give [[sources]], positive clips, steps and batch_size, and a learning_rate below 1")
+        if self.model.path:
+            raise InputError("aligning makes a new projector: [model] needs an encoder and a decoder, not a path")
 
 
 def plain(text: str) -> str:
-    """The words as they sound. Names keep their capitals, with which they are fewer tokens."""
-    text = re.sub(r"[^\w\s']", " ", spoken.spell(text)).strip()
+    """The words, without what cannot be heard. Names keep their capitals, with which they are fewer tokens."""
+    text = re.sub(r"[^\w\s']", " ", text).strip()
     return "".join(" " + word for word in (text.lower() if text.isupper() else text[:1].lower() + text[1:]).split())
 
 
@@ -71,7 +72,7 @@ def encode_clips(model: SpeechModel, recipe: Alignment) -> list[tuple[list[Tenso
                 waveforms.append(model.waveform(part["clip"]))
                 transcripts.append(model.tokenizer.encode(plain(part["text"])))
         if waveforms and (len(waveforms) >= (16 if encoded else 64) or i == recipe.clips - 1):
-            if not encoded and not recipe.model.path:
+            if not encoded:
                 model.encoder.standardise(waveforms)
             chunks = model.encoder(waveforms)
             if (size := size + sum(chunk.nbytes for chunk in chunks)) > MAX_CACHE_BYTES:
@@ -84,9 +85,31 @@ def encode_clips(model: SpeechModel, recipe: Alignment) -> list[tuple[list[Tenso
 
 
 def jitter(chunks: list[Tensor], rng: random.Random) -> list[Tensor]:
-    """Fresh data for free: move the boundaries between stacks, and drop a tenth of the channels."""
+    """Fresh data for free: start a little late, change the pace, and drop a tenth of the channels."""
     kept = (torch.rand(chunks[0].shape[1], device=chunks[0].device) > 0.1).to(chunks[0].dtype)
-    return [frames[min(rng.randrange(5), len(frames) - 1) :] * kept for frames in chunks]
+    start, pace = 5 * rng.random(), rng.uniform(0.8, 1.1)
+    return [
+        frames[torch.arange(min(start, len(frames) - 1), len(frames) - 0.5, pace).long()] * kept for frames in chunks
+    ]
+
+
+class Coarse(nn.Module):
+    """Stands in for the projector's first layer, and sees only the mean of each half of a stack.
+
+    Neighbouring frames are much alike. With a quarter of the weights, it learns faster and from fewer clips.
+    """
+
+    def __init__(self, full: nn.Linear, stack_factor: int) -> None:
+        super().__init__()
+        self.pool = stack_factor // 2
+        self.linear = nn.Linear(full.in_features // self.pool, full.out_features, False, full.weight.device)
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        return self.linear(stacks.unflatten(1, (2, self.pool, -1)).mean(2).flatten(1))
+
+    def full_weight(self) -> Tensor:
+        """The weight with which the real layer computes the same."""
+        return self.linear.weight.unflatten(1, (2, -1)).repeat_interleave(self.pool, 1).flatten(1) / self.pool
 
 
 def alignment_loss(embeds: Tensor, lengths: list[int], table: Tensor, words: list[list[int]], pull: float) -> Tensor:
@@ -107,8 +130,10 @@ def fit(model: SpeechModel, clips: list[tuple[list[Tensor], list[int]]], recipe:
     vocabulary = [blank, *sorted({token for _, tokens in clips for token in tokens} - {blank})]
     row = {token: i for i, token in enumerate(vocabulary)}
     table = F.normalize(model.decoder.embed(model.tensor(vocabulary)).float(), dim=-1)
-    projector, rng = model.projector.requires_grad_(), random.Random(recipe.seed)
-    projector.ln_post.requires_grad_(False)  # a cosine says nothing about loudness
+    projector, rng = model.projector, random.Random(recipe.seed)
+    full, coarse = projector.linear_1, Coarse(projector.linear_1, projector.stack_factor)
+    projector.add_module("linear_1", coarse)
+    projector.linear_2.requires_grad_()  # the norms stay as they are: a cosine says nothing about loudness
     optimizer = torch.optim.AdamW(projector.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     for step in (bar := trange(recipe.steps, desc="aligning", unit="step", mininterval=1)):
         batch = [(jitter(chunks, rng), tokens) for chunks, tokens in rng.choices(clips, k=recipe.batch_size)]
@@ -123,6 +148,8 @@ def fit(model: SpeechModel, clips: list[tuple[list[Tensor], list[int]]], recipe:
         optimizer.step()
         optimizer.zero_grad()
         bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+    full.weight.copy_(coarse.full_weight().detach())
+    projector.linear_1 = full
 
 
 def align(recipe: Alignment, out: Path) -> None:

@@ -112,8 +112,8 @@ def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dic
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     parts = [parse_part(part, folder) for part in expect(content, list, "content, if not a string,")]
-    if role != "user" and any(part["type"] != "text" for part in parts):
-        raise InputError(f"only the user's turns may hold audio or images, not the {role}'s")
+    if role != "user" and any(part["type"] == "image" for part in parts):
+        raise InputError(f"only the user's turns may hold images, not the {role}'s")
     parsed: dict = {"role": role, "content": parts}
     if role == "assistant":
         if reasoning := message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"):

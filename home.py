@@ -1,7 +1,8 @@
 """The quickstart's world, as text: a home assistant's tools, and things that people say to it.
 
 Sentences come from small grammars, in which [a|b] is a choice. Whether a sentence is for training or for testing
-depends only on its words, so none is ever in both.
+depends only on its words, so none is ever in both. Numbers are written as the tools take them, in digits: the
+projector then learns to hear "forty five" as 45, and the decoder has only to copy it.
 """
 
 import json
@@ -10,12 +11,9 @@ import re
 import zlib
 from collections.abc import Callable
 
-from num2words import num2words
-
 ROOMS = ["kitchen", "bedroom", "bathroom", "living room", "office", "garage", "hallway"]
 CITIES = ["London", "Paris", "Berlin", "Madrid", "Tokyo", "Sydney", "Chicago", "Boston", "New York", "Toronto"]
 GENRES = ["jazz", "rock", "classical", "pop", "country", "blues"]
-DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def tool(name: str, **properties: str) -> dict:
@@ -119,7 +117,7 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
     minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
     degrees, sky = rng.choice([rng.randint(15, 29), rng.randint(60, 79)]), rng.choice(["sunny", "cloudy", "raining"])
     room, on, city, genre = rng.choice(ROOMS), rng.random() < 0.5, rng.choice(CITIES), rng.choice(GENRES)
-    number, outside = "".join(rng.choices("0123456789", k=rng.randint(3, 7))), rng.randint(0, 35)
+    number, outside = "".join(rng.choices("0123456789", k=rng.randint(3, 5))), rng.randint(0, 35)
     unit, state = "minute" if minutes == 1 else "minutes", "on" if on else "off"
     arguments, result, reply = {
         "timer": ({"minutes": minutes}, "ok", f"Timer set for {minutes} {unit}."),
@@ -133,12 +131,8 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
         "music": ({"genre": genre}, "ok", f"Playing {genre}."),
         "dial": ({"number": number}, "ok", "Calling now."),
     }[name]
-    text = expand(rng.choice(REQUESTS[name]), rng).format(
-        minutes=num2words(minutes).replace("-", " "),
-        degrees=num2words(degrees).replace("-", " "),
-        number=" ".join(DIGITS[int(digit)] for digit in number),
-        **{"unit": unit, "room": room, "on": state, "city": city, "genre": genre},
-    )
+    slots = dict(minutes=minutes, unit=unit, degrees=degrees, room=room, on=state, city=city, genre=genre)
+    text = expand(rng.choice(REQUESTS[name]), rng).format(number=" ".join(number), **slots)
     asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
     text = expand("[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]", rng) + text
     text += "" if "please" in text else expand("[|||||||, please| now]", rng)
@@ -151,12 +145,12 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
 
 def practice(rng: random.Random) -> list[dict]:
     """A command, more often one with a number in it: those take longest to learn."""
-    return command(rng, (*REQUESTS, *2 * ["timer", "dial"], "thermostat"))
+    return command(rng, (*REQUESTS, "timer", "timer", "thermostat", "lights"))
 
 
 def digits(rng: random.Random) -> list[dict]:
-    text = " ".join(rng.choices(DIGITS, k=rng.choice([1, 1, 1, 1, 2, 3, 4, 5])))
-    return [say("user", text.capitalize() + rng.choice("..?!")), say("assistant", f"You said {text}.")]
+    text = " ".join(rng.choices("0123456789", k=rng.choice([1] * 7 + [2, 3, 4])))
+    return [say("user", text + rng.choice("..?!")), say("assistant", f"You said {text}.")]
 
 
 def small_talk(rng: random.Random) -> list[dict]:

@@ -4,6 +4,7 @@ Exposure (Apriel Voice, 4.4) is what the model was shown, repeats included, rath
 """
 
 import json
+import timeit
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +21,7 @@ from data import Pack
 from model import SpeechModel
 from parallel import Cluster
 from recipe import Recipe
-from timing import now, race
+from timing import now
 
 # What is added up for each source. `tokens` counts each example as if alone, `packed` only what it added to a pack.
 COLUMNS = ["examples", "tokens", "packed", "loss_tokens", "audio_seconds", "ce", "kl"]
@@ -55,8 +56,9 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]
-    x = torch.ones([4096 if name else 768] * 2, device=device, dtype=dtype)
-    return 2 * len(x) ** 3 / race({"matmul": lambda: x @ x}, rounds=3)["matmul"]
+    x = torch.ones([4096 if name else 1024] * 2, device=device, dtype=dtype)
+    # The best lap, since the next batch is being read on the same cores.
+    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, timer=now, repeat=8, number=1))
 
 
 def read(out: Path) -> Iterator[dict]:

@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ from synth import Steps, synthesise
 from train import train
 
 HERE, OUT = Path(__file__).parent, Path("runs/quickstart")
-COUNTS = {"commands": 2600, "digits": 1600, "small_talk": 320, "test": 180}
+COUNTS = {"commands": 2200, "digits": 1400, "small_talk": 200, "test": 120}
 
 
 def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -42,8 +43,8 @@ def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
     kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
     test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
     training = [voice for voice in espeak if voice not in test]
-    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in five.
-    return (*training, *piper * (len(training) // 8)), (*test, *[unheard] * (len(test) // 3))
+    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
+    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 8))
 
 
 def whole_turn(text: str, rng: random.Random) -> list[str]:
@@ -53,7 +54,7 @@ def whole_turn(text: str, rng: random.Random) -> list[str]:
 def voice(chats: list[list[dict]], data: Path, name: str, voices: tuple[str, ...]) -> list[list[dict]]:
     """The same chats, with the user's words as a clip. Paths start at `data`."""
     conversations = [parse({"messages": messages}, None, name) for messages in chats]
-    synthesise(conversations, data / name, Steps(choose=whole_turn, recognise=None, voices=voices))
+    synthesise(conversations, data / name, Steps(whole_turn, recognise=None, voices=voices, speed=(0.75, 1.1)))
     spoken = [json.loads(line)["messages"] for line in (data / name / "conversations.jsonl").read_bytes().splitlines()]
     for messages in spoken:
         messages[0]["content"][0]["path"] = f"{name}/{messages[0]['content'][0]['path']}"
@@ -73,7 +74,7 @@ def write_rows(path: Path, rows: Iterable[dict]) -> None:
 
 def transcripts(chats: list[list[dict]]) -> list[dict]:
     clips = [messages[0]["content"][0] for messages in chats]
-    return [{"audio_filepath": clip["path"], "text": clip["text"].rstrip(".?!").lower()} for clip in clips]
+    return [{"audio_filepath": clip["path"], "text": clip["text"].rstrip(".?!")} for clip in clips]
 
 
 def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
@@ -81,17 +82,17 @@ def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
     rng = random.Random(0)
     rng.shuffle(exchanges)
     while exchanges:
-        messages = [m for _ in range(rng.choice([1] * 8 + [2, 3])) if exchanges for m in exchanges.pop()]
+        messages = [m for _ in range(rng.choice([1] * 17 + [2, 2, 3])) if exchanges for m in exchanges.pop()]
         cut = messages[-2]["role"] == "tool" and rng.random() < 0.85
         yield {"messages": messages[:-2] if cut else messages, "tools": home.TOOLS}
 
 
 def make_data(data: Path) -> None:
     training, unheard = split_voices()
-    commands, digits, talk = (
-        voice(home.chats(kind, COUNTS[name]), data, name, training)
-        for name, kind in {"commands": home.practice, "digits": home.digits, "small_talk": home.small_talk}.items()
-    )
+    kinds = {"commands": home.practice, "digits": home.digits, "small_talk": home.small_talk}
+    written = [chat for name, kind in kinds.items() for chat in home.chats(kind, COUNTS[name])]
+    spoken = iter(voice(written, data, "training", training))
+    commands, digits, talk = (list(islice(spoken, COUNTS[name])) for name in kinds)
     test = voice(home.chats(home.command, COUNTS["test"], test=True), data, "test", unheard)
     write_rows(data / "test.jsonl", ({"messages": messages, "tools": home.TOOLS} for messages in test))
     write_rows(data / "digits.jsonl", transcripts(digits))
@@ -103,7 +104,7 @@ def make_data(data: Path) -> None:
         audio.write(data / f"noise/{i}.flac", no_speech(rng))
         heard = {"role": "user", "content": [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}]}
         noises.append([heard, home.say("assistant", home.NOT_HEARD)])
-    typed = home.chats(home.practice, 200) + home.chats(home.small_talk, 40)
+    typed = home.chats(home.practice, 150) + home.chats(home.small_talk, 30)
     write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:120] + noises + typed))
     (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
 
@@ -112,13 +113,13 @@ def make_data(data: Path) -> None:
 
     def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
         asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]
-        replies = zip(chats, generate(backbone, asked, tokens, text_view=True))
+        replies = zip(chats, generate(backbone, asked, tokens, text_view=True, batch_size=64))
         return [{"messages": [chat[0], home.say("assistant", reply.raw)], "tools": tools} for chat, reply in replies]
 
-    questions = home.chats(home.general, 128)
-    write_rows(data / "continuation.jsonl", answered(commands[:96] + talk[:32], 8, []))
-    write_rows(data / "unseen.jsonl", answered(home.chats(home.general, 32, test=True), 24, []))
-    write_rows(data / "replay.jsonl", answered(questions[:96], 24, []) + answered(questions[96:], 24, home.TOOLS))
+    questions = home.chats(home.general, 64)
+    write_rows(data / "continuation.jsonl", answered(commands[:48] + talk[:16], 6, []))
+    write_rows(data / "unseen.jsonl", answered(home.chats(home.general, 32, test=True), 20, []))
+    write_rows(data / "replay.jsonl", answered(questions[:48], 20, []) + answered(questions[48:], 20, home.TOOLS))
 
 
 def recipe_for(kind: type, name: str, out: Path) -> Any:

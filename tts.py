@@ -24,7 +24,7 @@ import endpoint
 from config import InputError
 
 ACCENTS = ("en-us", "en-us-nyc", "en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd", "en-029")
-EFFECTS = re.compile(r"robo|whisper|demonic|fast| ", re.IGNORECASE)  # variants that do not sound like a person talking
+EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # variants unlike a person talking
 PIPER_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 ESPEAK_LOCK = threading.Lock()  # the library keeps its voice and its output in globals
 

@@ -13,12 +13,23 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from tqdm import tqdm
 
 from config import InputError
 
 MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", "model*.safetensors"
 SHARD_BYTES = 4 * 2**30
 Stored = Any  # a tensor, or a safetensors slice: index it to get rows
+
+
+class Unhurried(tqdm):
+    """A progress bar that waits two seconds to appear, so that files which are here already show none."""
+
+    def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        return self.format_dict["elapsed"] > self.delay and super().display(*args, **kwargs)
 
 
 def fetch(name: str | Path, files: Sequence[str] = MODEL_FILES) -> Path:
@@ -28,7 +39,7 @@ def fetch(name: str | Path, files: Sequence[str] = MODEL_FILES) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(files)))
+        return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=Unhurried))
     except (errors.HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"{name} is not a folder, and could not be fetched from Hugging Face: {cause}") from None

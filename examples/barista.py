@@ -1,7 +1,8 @@
-"""Text chats for a coffee-ordering agent: python examples/barista.py chats.jsonl --count 3000
+"""Text chats for a coffee-ordering agent: python examples/barista.py OUT
 
 A pattern for your own agent. Draw the arguments first, then a sentence that says them, so that every call is right by
 construction. Vary all that the model should not lean on: the phrasing, the order of the details, the schema's text.
+It writes OUT/chats.jsonl, OUT/test.jsonl with other sentences and schemas, and OUT/tools.json.
 """
 
 import argparse
@@ -113,15 +114,18 @@ def chat(tool: dict, rng: random.Random) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--count", type=int, default=3000)
-    parser.add_argument("--schemas", type=int, default=16, help="chats with one schema share its cost in training")
+    parser.add_argument("--count", type=int, default=4000)
+    parser.add_argument("--schemas", type=int, default=12, help="chats with one schema share its cost in training")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     rng = random.Random(flags.seed)
     tools = [schema(rng) for _ in range(flags.schemas)]
-    flags.out.parent.mkdir(parents=True, exist_ok=True)
-    with flags.out.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(chat(rng.choice(tools), rng)) + "\n" for _ in range(flags.count))
+    chats = [chat(rng.choice(tools), rng) for _ in range(flags.count)]
+    trained = {row["messages"][0]["content"] for row in chats}
+    test = [row for _ in range(100) if (row := chat(schema(rng), rng))["messages"][0]["content"] not in trained]
+    flags.out.mkdir(parents=True, exist_ok=True)
+    for name, rows in ("chats.jsonl", chats), ("test.jsonl", test), ("tools.json", [tools[:1]]):
+        (flags.out / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from recipe import read_recipe
 from toy import beeps
 
 
-def test_words_are_taken_as_they_sound():
-    assert plain("What's 15 miles from Paris?") == " what's fifteen miles from Paris"
+def test_what_cannot_be_heard_is_dropped():
+    assert plain("What's 15 miles from Paris?") == " what's 15 miles from Paris"
     assert plain("HE SAID SO") == " he said so"
 
 

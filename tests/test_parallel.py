@@ -15,12 +15,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-
-import checkpoint
-import parallel
-import store
-from chat import Chat
-from data import Mixture, Source, batches
 from runs import (
     assert_identical,
     column,
@@ -35,6 +29,12 @@ from runs import (
     toy,
     write_chats,
 )
+
+import checkpoint
+import parallel
+import store
+from chat import Chat
+from data import Mixture, Source, batches
 
 TOY, GEMMA = toy(), toy("toy-gemma")
 SHORT = toy(steps=6, save_every=2)

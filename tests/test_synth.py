@@ -192,7 +192,7 @@ def test_a_failing_endpoint_stops_the_run_and_keeps_its_work(tmp_path, server):
 
 def test_a_killed_run_of_many_processes_resumes_to_the_same_rows(tmp_path):
     chats, killed = tmp_path / "chats.jsonl", tmp_path / "killed"
-    subprocess.run([sys.executable, ROOT / "examples/barista.py", chats, "--count", "120"], check=True)
+    subprocess.run([sys.executable, ROOT / "examples/barista.py", tmp_path, "--count", "120"], check=True)
     chats.write_text("not JSON\n" + chats.read_text())
     flags = ["--voices", "espeak", "--recogniser", "None", "--workers", "2"]
     with subprocess.Popen([sys.executable, ROOT / "synth.py", chats, killed, *flags]) as run:

@@ -10,16 +10,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-
-import checkpoint
-import parallel
-import plan
-import store
-import train
-from chat import Chat
-from config import InputError
-from data import Mixture, Source, batches
-from recipe import read_recipe
 from runs import (
     ROOT,
     after,
@@ -34,6 +24,16 @@ from runs import (
     toy,
     write_chats,
 )
+
+import checkpoint
+import parallel
+import plan
+import store
+import train
+from chat import Chat
+from config import InputError
+from data import Mixture, Source, batches
+from recipe import read_recipe
 
 SHORT = toy(steps=8, packs_per_step=2, save_every=2)
 

@@ -5,12 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from runs import column, job, launch, reports, run, torchrun, toy
 
 import store
 from chat import question
 from data import Source
 from generate import generate
-from runs import column, job, launch, reports, run, torchrun, toy
 from toy import ToyCorpus
 
 pytestmark = pytest.mark.gpu
