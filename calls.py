@@ -9,7 +9,6 @@ import asyncio
 import base64
 import itertools
 import os
-import random
 import time
 from dataclasses import dataclass, field
 
@@ -49,8 +48,8 @@ def state_after(calls: list[dict]) -> dict[str, list[str]]:
 
 def home_tasks() -> list[Conversation]:
     """Thirty tasks for the quickstart's assistant, all in sentences that are kept out of its training."""
-    rng, requests = random.Random(0), iter(home.chats(home.command, 400, test=True))
-    talk = home.chats(home.small_talk, 40, test=True)
+    requests = iter(home.chats(home.command, 400, test=True))
+    talk = itertools.cycle({chat[0]["content"]: chat for chat in home.chats(home.small_talk, 40, test=True)}.values())
 
     def tool(exchange: list[dict]) -> str:
         return exchange[1]["tool_calls"][0]["function"]["name"]
@@ -62,7 +61,7 @@ def home_tasks() -> list[Conversation]:
     scripts = {
         "three requests": lambda: [next(requests) for _ in range(3)],
         "a change of mind": change_of_mind,
-        "a request amid talk": lambda: [rng.choice(talk), next(requests), rng.choice(talk)],
+        "a request amid talk": lambda: [next(talk), next(requests), next(talk)],
     }
     return [
         parse({"messages": sum(script(), []), "tools": home.TOOLS}, None, f"home:tasks, {name} {number}")

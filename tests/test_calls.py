@@ -51,7 +51,9 @@ def test_a_setting_can_be_put_right_and_a_phone_call_cannot():
 def test_the_home_tasks_are_unseen_and_none_is_passed_by_doing_nothing():
     tasks = calls.home_tasks()
     scripts = [tuple(text_of(m) for m in task.messages if m["role"] == "user") for task in tasks]
-    assert len(set(scripts)) == 30 and all(len(script) == 3 and all(map(home.held_out, script)) for script in scripts)
+    assert len(set(scripts)) == 30 and all(
+        len({*script}) == 3 and all(map(home.held_out, script)) for script in scripts
+    )
     made = [[call["function"] for m in task.messages for call in m.get("tool_calls", [])] for task in tasks]
     assert all(made) and {call["name"] for row in made for call in row} == set(home.REQUESTS)
     assert sum(calls.state_after(row[:-1]).keys() == calls.state_after(row).keys() for row in made) >= 10
