@@ -4,10 +4,13 @@ BIN := .venv/bin
 # Human speech to score on, or for an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
 DATA ?=
 
-.PHONY: quickstart barista an4 test lint gpu-check
+.PHONY: quickstart barista an4 ablation test lint gpu-check
 
 quickstart: .venv/core
 	$(BIN)/python quickstart.py $(if $(DATA),--data $(DATA))
+
+ablation: .venv/core
+	$(BIN)/python ablation.py $(if $(DATA),--data $(DATA))
 
 # docs/your-agent.md explains each line.
 barista: .venv/core

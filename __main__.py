@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-COMMANDS = ["quickstart", "align", "train", "generate", "eval", "data", "synth", "serve", "store", "bench"]
+COMMANDS = ["quickstart", "ablation", "align", "train", "generate", "eval", "data", "synth", "serve", "store", "bench"]
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def plain(text: str) -> str:
 def encode_clips(model: SpeechModel, recipe: Alignment) -> list[tuple[list[Tensor], list[int]]]:
     """Each clip's frames and its words' tokens. The encoder is frozen, so it runs once for all the passes."""
     mixture, rng = Mixture(recipe.sources, Chat(model), recipe.seed), random.Random(recipe.seed)
-    drawn, waveforms, encoded, size = [0] * len(recipe.sources), [], [], 0
+    drawn, waveforms, encoded, size = [0] * len(recipe.sources), [], list[list[Tensor]](), 0
     transcripts: list[list[int]] = []
     for i in trange(recipe.clips, desc="listening", unit="clip", mininterval=1):
         [source] = rng.choices(range(len(drawn)), [source.weight for source in recipe.sources])
@@ -119,7 +119,8 @@ def alignment_loss(embeds: Tensor, lengths: list[int], table: Tensor, words: lis
     padded = torch.nn.utils.rnn.pad_sequence(list(log_probs.split(lengths)))
     targets = torch.tensor([word for clip in words for word in clip], dtype=torch.long, device=table.device)
     # A clip with more words than tokens cannot be aligned, and is left out.
-    ctc = F.ctc_loss(padded, targets, tuple(lengths), tuple(map(len, words)), reduction="sum", zero_infinity=True)
+    sizes, counts = torch.tensor([lengths, [*map(len, words)]])
+    ctc = F.ctc_loss(padded, targets, sizes, counts, reduction="sum", zero_infinity=True)
     # CTC is content once the right word is the nearest. The decoder needs it to be near.
     distance = 1 - (log_probs.detach().exp() * cosines).sum(-1).mean()
     return ctc / len(embeds) + pull * distance

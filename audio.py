@@ -93,7 +93,9 @@ def decode_any(file: BinaryIO, offset: float) -> Blocks:
         stream, to_float, skip = container.streams.audio[0], av.AudioResampler(format="flt"), None
         if seek := offset > 1:  # land early: lossy decoders need a run-up
             container.seek(int((offset - 1) * av.time_base))
-        frames = ((packet, frame) for packet in container.demux(stream) for frame in packet.decode())
+        # Now and then FFmpeg's FLAC parser hands over a piece of the last frame again, with no time. It is not sound.
+        packets = (p for p in container.demux(stream) if p.pts is not None or container.format.name != "flac")
+        frames = ((packet, frame) for packet in packets for frame in packet.decode())
         for packet, frame in frames:
             if skip is None:
                 landed = (frame.time or 0) - (stream.start_time or 0) * (stream.time_base or 0) if seek else 0

@@ -99,7 +99,7 @@ class Chat:
 
     def flatten(self, conversation: Conversation, text_view: bool) -> tuple[list[dict], list[list[Token]]]:
         """Messages as templates want them, each content one string; and the tokens of the spans marked in those."""
-        messages, spans = [], []
+        messages, spans = [], list[list[Token]]()
         for original in conversation.messages:
             message = self.escape({key: value for key, value in original.items() if key != "content"})
             message["content"] = ""

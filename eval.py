@@ -22,17 +22,15 @@ import calls
 import intervals
 import predictions
 import retention
-import scoring
 from config import InputError, cli, located
 from conversation import Conversation
 from corpora import open_corpus
 from exam import Exam, Task, ask_and_mark, examine
 from model import SpeechModel
-from questions import Item, pose, read_answers, read_rows, text_of
+from questions import Item, pose, read_answers, read_rows
 from respondents import is_address, local
-from tool_calls import Reply
 
-BATCH_SIZE = 32
+BATCH_SIZE = 64
 SHORT_TOKENS, LONG_TOKENS, THOUGHT_TOKENS = 256, 1280, 4096
 
 
@@ -56,29 +54,13 @@ def marks(
     return intervals.tables(records)
 
 
-def evaluate(task: str, model: SpeechModel, conversations: Iterable[Conversation]) -> dict[str, float]:
+def evaluate(
+    task: str, model: SpeechModel, conversations: Iterable[Conversation], backbone: SpeechModel | None = None
+) -> dict[str, float]:
     """The scores alone."""
-    tables = marks(task, model, map(first_call, conversations) if task == "tools" else conversations)
+    tables = marks(task, model, conversations, backbone)
     scores = {name: intervals.score(name, table.sum(0)) for name, table in tables.items()}
     return {"examples": max(map(len, tables.values()))} | scores
-
-
-def first_call(conversation: Conversation) -> Conversation:
-    """Cut a conversation after its first tool call, if it has one: what follows is the reply to the result."""
-    made = [i for i, message in enumerate(conversation.messages) if message.get("tool_calls")]
-    conversation.messages = conversation.messages[: made[0] + 1] if made else conversation.messages
-    return conversation
-
-
-def drift(model: SpeechModel, backbone: SpeechModel, conversations: Iterable[Conversation]) -> float:
-    """KL(backbone || model) for each token of the replies in text conversations, in nats."""
-    return intervals.score("kl", marks("retention", model, conversations, backbone)["kl"].sum(0))
-
-
-def score_asr(pairs: list[tuple[Reply, dict]]) -> dict[str, float]:
-    """Of replies that were got elsewhere, each with the message that is due."""
-    rows = [scoring.recognition(text_of(answer), reply.content) for reply, answer in pairs]
-    return {name: intervals.score(name, np.sum([row[name] for row in rows], axis=0)) for name in rows[0]}
 
 
 def summarise(records: list[dict], path: Path) -> dict:

@@ -91,7 +91,7 @@ def generate(
     temperature: float = 0.0,
     thinking: bool = False,
     text_view: bool = False,
-    batch_size: int = 32,
+    batch_size: int = 64,
 ) -> Iterator[Reply]:
     """The assistant's next message in each conversation, in order."""
     chat, shared, remaining = Chat(model), Context(), iter(conversations)

@@ -31,7 +31,6 @@ TOOLS = [
     tool("thermostat", degrees="integer"),
     tool("weather", city="string"),
     tool("music", genre="string"),
-    tool("dial", number="string"),
 ]
 REQUESTS = {
     "timer": [
@@ -60,7 +59,6 @@ REQUESTS = {
         "[play|put on|play me|start|let's hear] [some |]{genre}[| music| songs]",
         "[I want to|I'd like to|let's] [hear|listen to] [some |]{genre}[| music]",
     ],
-    "dial": ["[call|dial|phone|ring] [|the number |number ]{number}", "[make a call to|connect me to] {number}"],
 }
 SMALL_TALK = {
     "[hello|hi|hey|good morning|good afternoon|good evening][| there| assistant]": "Hello! How can I help?",
@@ -81,7 +79,6 @@ EXAMPLES = [
     "Set the temperature to twenty one degrees.",
     "What's the weather in Paris?",
     "Play some jazz.",
-    "Call five five five one two.",
     "Tell me a joke.",
 ]
 # Text for the replay source: questions that have nothing to do with the home.
@@ -117,8 +114,7 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
     minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
     degrees, sky = rng.choice([rng.randint(15, 29), rng.randint(60, 79)]), rng.choice(["sunny", "cloudy", "raining"])
     room, on, city, genre = rng.choice(ROOMS), rng.random() < 0.5, rng.choice(CITIES), rng.choice(GENRES)
-    number, outside = "".join(rng.choices("0123456789", k=rng.randint(3, 5))), rng.randint(0, 35)
-    unit, state = "minute" if minutes == 1 else "minutes", "on" if on else "off"
+    unit, state, outside = "minute" if minutes == 1 else "minutes", "on" if on else "off", rng.randint(0, 35)
     arguments, result, reply = {
         "timer": ({"minutes": minutes}, "ok", f"Timer set for {minutes} {unit}."),
         "lights": ({"room": room, "on": on}, "ok", f"The {room} lights are {state}."),
@@ -129,10 +125,9 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
             f"It's {sky} and {outside} degrees in {city}.",
         ),
         "music": ({"genre": genre}, "ok", f"Playing {genre}."),
-        "dial": ({"number": number}, "ok", "Calling now."),
     }[name]
     slots = dict(minutes=minutes, unit=unit, degrees=degrees, room=room, on=state, city=city, genre=genre)
-    text = expand(rng.choice(REQUESTS[name]), rng).format(number=" ".join(number), **slots)
+    text = expand(rng.choice(REQUESTS[name]), rng).format(**slots)
     asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
     text = expand("[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]", rng) + text
     text += "" if "please" in text else expand("[|||||||, please| now]", rng)
@@ -144,8 +139,14 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
 
 
 def practice(rng: random.Random) -> list[dict]:
-    """A command, more often one with a number in it: those take longest to learn."""
-    return command(rng, (*REQUESTS, "timer", "timer", "thermostat", "lights"))
+    """A command, more often one with many values to learn."""
+    return command(rng, (*REQUESTS, "timer", "thermostat", "lights", "weather"))
+
+
+def amount(rng: random.Random) -> list[dict]:
+    """Short clips of what is hardest to hear: "sixteen" has its digits backwards, and sounds like "sixty"."""
+    number = rng.choice([rng.randint(10, 19), rng.randint(10, 79)])
+    return [say("user", expand(f"[for |to |in |]{number} [minutes|degrees].", rng))]
 
 
 def digits(rng: random.Random) -> list[dict]:
@@ -163,10 +164,10 @@ def general(rng: random.Random) -> list[dict]:
 
 
 def chats(kind: Callable[[random.Random], list[dict]], count: int, test: bool = False) -> list[list[dict]]:
-    """A digit string is never held out, or a whole digit might be."""
-    rng, found = random.Random(f"{kind.__name__} {test}"), []
+    """Bare numbers are never held out, or a whole number might be."""
+    rng, found = random.Random(f"{kind.__name__} {test}"), list[list[dict]]()
     while len(found) < count:
         messages = kind(rng)
-        if kind is digits or held_out(messages[0]["content"]) == test:
+        if kind in (digits, amount) or held_out(messages[0]["content"]) == test:
             found.append(messages)
     return found

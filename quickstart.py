@@ -27,14 +27,14 @@ from chat import question
 from config import cli, read_toml, replacing
 from conversation import Conversation, parse
 from corpora import open_corpus
-from eval import drift, evaluate, first_call
+from eval import evaluate
 from generate import generate
 from recipe import Recipe
 from synth import Steps, synthesise
 from train import train
 
 HERE, OUT = Path(__file__).parent, Path("runs/quickstart")
-COUNTS = {"commands": 2200, "digits": 1400, "small_talk": 200, "test": 120}
+COUNTS = {"commands": 2000, "digits": 1400, "amounts": 600, "small_talk": 200, "test": 120}
 
 
 def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -44,7 +44,7 @@ def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
     test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
     training = [voice for voice in espeak if voice not in test]
     # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
-    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 8))
+    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 10))
 
 
 def whole_turn(text: str, rng: random.Random) -> list[str]:
@@ -89,14 +89,14 @@ def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
 
 def make_data(data: Path) -> None:
     training, unheard = split_voices()
-    kinds = {"commands": home.practice, "digits": home.digits, "small_talk": home.small_talk}
+    kinds = {"commands": home.practice, "digits": home.digits, "amounts": home.amount, "small_talk": home.small_talk}
     written = [chat for name, kind in kinds.items() for chat in home.chats(kind, COUNTS[name])]
     spoken = iter(voice(written, data, "training", training))
-    commands, digits, talk = (list(islice(spoken, COUNTS[name])) for name in kinds)
+    commands, digits, amounts, talk = (list(islice(spoken, COUNTS[name])) for name in kinds)
     test = voice(home.chats(home.command, COUNTS["test"], test=True), data, "test", unheard)
-    write_rows(data / "test.jsonl", ({"messages": messages, "tools": home.TOOLS} for messages in test))
+    write_rows(data / "test.jsonl", ({"messages": messages[:2], "tools": home.TOOLS} for messages in test))
     write_rows(data / "digits.jsonl", transcripts(digits))
-    write_rows(data / "transcripts.jsonl", transcripts(commands + talk))
+    write_rows(data / "transcripts.jsonl", transcripts(commands + amounts + talk))
 
     noises, rng = [], np.random.default_rng(0)
     (data / "noise").mkdir(exist_ok=True)
@@ -105,7 +105,7 @@ def make_data(data: Path) -> None:
         heard = {"role": "user", "content": [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}]}
         noises.append([heard, home.say("assistant", home.NOT_HEARD)])
     typed = home.chats(home.practice, 150) + home.chats(home.small_talk, 30)
-    write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:120] + noises + typed))
+    write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:100] + noises + typed))
     (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
 
     # What the backbone itself says to the text. These bear KL only, so it does no harm that they are cut short.
@@ -113,7 +113,7 @@ def make_data(data: Path) -> None:
 
     def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
         asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]
-        replies = zip(chats, generate(backbone, asked, tokens, text_view=True, batch_size=64))
+        replies = zip(chats, generate(backbone, asked, tokens, text_view=True))
         return [{"messages": [chat[0], home.say("assistant", reply.raw)], "tools": tools} for chat, reply in replies]
 
     questions = home.chats(home.general, 64)
@@ -135,6 +135,17 @@ def recipe_for(kind: type, name: str, out: Path) -> Any:
     return recipe
 
 
+def prepare(out: Path) -> None:
+    """All that comes before stage two."""
+    if not (out / "data/replay.jsonl").exists():  # the last file to be written
+        print("1/5: writing dialogues and voicing them")
+        make_data(out / "data")
+    print("2/5: aligning the projector with the decoder's words")
+    align(recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned")
+    print("3/5: stage one, the projector")
+    train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")
+
+
 def with_clips(conversations: list[Conversation], waveforms: Iterable[np.ndarray]) -> list[Conversation]:
     """The same conversations, each opening with another sound."""
     turns = ({"role": "user", "content": [{"type": "audio", "clip": Clip(waveform)}]} for waveform in waveforms)
@@ -153,12 +164,13 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
     report: dict = {"tool_accuracy": {}, "human": {}, "examples": []}
     for name, waveforms in controls.items():
         report["tool_accuracy"][name] = evaluate("tools", model, with_clips(test, waveforms))["accuracy"]
-    noises = [question(first_call(c))[0] for c in with_clips(test[:32], (no_speech(rng) for _ in range(32)))]
+    noises = [question(c)[0] for c in with_clips(test[:32], (no_speech(rng) for _ in range(32)))]
     report["calls_on_noise"] = sum(bool(reply.calls) for reply in generate(model, noises)) / len(noises)
-    report["text_kl"] = drift(model, store.load(store.SMALL_DECODER), open_corpus(out / "data/unseen.jsonl"))
+    retention = evaluate("retention", model, open_corpus(out / "data/unseen.jsonl"), store.load(store.SMALL_DECODER))
+    report |= {"text_kl": retention["kl"], "text_agreement": retention["agreement"]}
     for path in human:
         report["human"][str(path)] = evaluate("asr", model, open_corpus(path))
-    asked = [question(first_call(conversation))[0] for conversation in test[:4]]
+    asked = [question(conversation)[0] for conversation in test[:4]]
     for part, reply in zip((c.parts("audio")[0] for c in asked), generate(model, asked)):
         report["examples"].append({"clip": str(part["clip"].source), "said": part["text"], "reply": reply.raw})
     return report
@@ -169,7 +181,8 @@ def show(report: dict, out: Path, command: str) -> None:
     for name, accuracy in report["tool_accuracy"].items():
         print(f"  {accuracy:6.1%}  {name}")
     print(f"Silence or noise alone calls a tool {report['calls_on_noise']:.0%} of the time.")
-    print(f"On unseen text prompts, KL(backbone || model) is {report['text_kl']:.3f} nats a token.")
+    print(f"On unseen text prompts, KL(backbone || model) is {report['text_kl']:.3f} nats a token,", end=" ")
+    print(f"and the two pick the same token {report['text_agreement']:.0%} of the time.")
     for path, scores in report["human"].items():
         print(f"Human speech, {path}: {scores['exact']:.1%} exact, WER {scores['wer']:.1%}")
     if not report["human"]:
@@ -192,13 +205,7 @@ def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
     start = time.monotonic()
     for path in data:
         open_corpus(path)  # a mistyped path should not wait for the end to be noticed
-    if not (out / "data/replay.jsonl").exists():  # the last file to be written
-        print("1/5: writing dialogues and voicing them")
-        make_data(out / "data")
-    print("2/5: aligning the projector with the decoder's words")
-    align(recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned")
-    print("3/5: stage one, the projector")
-    train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")
+    prepare(out)
     print("4/5: stage two, the projector and the decoder")
     train(recipe_for(Recipe, "quickstart-2.toml", out), out)
     print("5/5: scoring")

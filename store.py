@@ -22,7 +22,7 @@ from tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
 SMALL_ENCODER, SMALL_DECODER = "openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
 # What a config.json means by leaving a key out. The last three keys are ours.
-RELEASED = {
+RELEASED: dict = {
     "model_type": "aprielvoice",
     "hidden_size": 4096,
     "stack_factor": 8,

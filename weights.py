@@ -53,7 +53,7 @@ def read_config(folder: Path) -> dict:
 
 
 def open_tensors(folder: Path) -> dict[str, Stored]:
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for path in sorted(folder.glob("*.safetensors")):
         try:
             file = safe_open(path, "pt")

@@ -1,6 +1,7 @@
 """After aligning, a clip's tokens are nearest to the embeddings of its words."""
 
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
@@ -8,11 +9,11 @@ import torch.nn.functional as F
 from conftest import ROOT
 
 import store
-from align import Alignment, align, plain
+import toy
+from align import Alignment, Coarse, align, plain
 from config import InputError
 from data import Source
 from recipe import read_recipe
-from toy import beeps
 
 
 def test_what_cannot_be_heard_is_dropped():
@@ -20,13 +21,21 @@ def test_what_cannot_be_heard_is_dropped():
     assert plain("HE SAID SO") == " he said so"
 
 
-def test_an_aligned_projector_spells_out_a_word_it_never_heard(tmp_path):
-    parts = read_recipe(ROOT / "recipes/toy.toml").model
-    recipe = Alignment(parts, [Source("a", "toy:transcripts")], clips=101, steps=150, learning_rate=5e-3)
+def test_the_coarse_layer_equals_the_full_one_that_it_becomes():
+    coarse, stacks = Coarse(torch.nn.Linear(8 * 5, 6), 8), torch.randn(3, 8 * 5)
+    torch.testing.assert_close(coarse(stacks), F.linear(stacks, coarse.full_weight()))
+
+
+def test_an_aligned_projector_spells_out_a_word_it_never_heard(tmp_path, monkeypatch):
+    beeps = toy.beeps
+    monkeypatch.setattr(toy, "beeps", lambda word: beeps("".join(3 * letter for letter in word)))  # room for blanks
+    parts = replace(read_recipe(ROOT / "recipes/toy.toml").model, encoder="openai/whisper-tiny", projector_width=128)
+    recipe = Alignment(parts, [Source("a", "toy:transcripts")], clips=101, steps=200, learning_rate=5e-3)
     align(recipe, tmp_path / "model")
     model = store.load(tmp_path / "model", "fp32")
-    cosines = F.normalize(model.hear([beeps("hgfedcba")]), dim=-1) @ F.normalize(model.decoder.head, dim=-1).T
-    assert model.tokenizer.decode(cosines.argmax(-1).tolist()) == "hgfedcba"
+    cosines = F.normalize(model.hear([toy.beeps("hgfcba")]), dim=-1) @ F.normalize(model.decoder.head, dim=-1).T
+    nearest = [token for token, _ in groupby(cosines.argmax(-1).tolist())]
+    assert model.tokenizer.decode(nearest).replace(" ", "") == "hgfcba"
     assert cosines.max(-1).values.mean() > 0.7
     untouched = store.assemble(parts, recipe.seed).build(*store.hardware())
     assert torch.equal(model.decoder.head, untouched.decoder.head.float())

@@ -1,5 +1,6 @@
 import io
 import struct
+from pathlib import Path
 
 import av
 import numpy as np
@@ -65,6 +66,11 @@ def test_real_files_agree_with_libsndfile(shared):
             np.testing.assert_allclose(waveform[: len(expected)], expected, atol=1e-3, err_msg=path.name)
             compared += 1
     assert compared > 20
+
+
+def test_a_flac_whose_last_frame_ffmpeg_repeats_is_read_whole():
+    path = Path(__file__).parent / "digit.flac"  # one of synth.py's
+    np.testing.assert_array_equal(audio.read(path), soundfile.read(path, dtype="float32")[0])
 
 
 @pytest.mark.parametrize("shift", [0, 8])

@@ -321,7 +321,7 @@ def test_drift_is_the_kl_and_the_agreement_of_the_whole_logits(toy):
     turns = [turn for conversation in chats for turn in Chat(toy).turns(conversation)]
     ours, theirs = (torch.cat([log_p(model, turn) for turn in turns]) for model in (toy, backbone))
     kl = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
-    assert 0 < eval.drift(toy, backbone, chats) == pytest.approx(kl, rel=1e-3)
+    assert 0 < eval.evaluate("retention", toy, chats, backbone)["kl"] == pytest.approx(kl, rel=1e-3)
     agreement = eval.marks("retention", toy, chats, backbone)["agreement"].sum(0).tolist()
     assert agreement == [int((ours.argmax(-1) == theirs.argmax(-1)).sum()), len(ours)]
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from statistics import mean
 
 import aiohttp
 import openai
@@ -14,11 +15,12 @@ import store
 import tts
 from corpora import open_corpus
 from engine import Engine, prepack
-from eval import evaluate, score_asr
+from eval import evaluate
 from protocol import PCM
+from questions import text_of
 from response import Assistant
+from scoring import recognition
 from serve import CONTEXT_TOKENS, VOICE, Gate, serving
-from tool_calls import Reply
 from voice import Voice
 
 pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs SERVE_MODEL: see docs/server.md")
@@ -59,7 +61,7 @@ async def test_human_clips_score_through_the_socket_as_they_do_in_eval(model, sh
         for start in range(0, len(rows), 32):
             clips = [row.parts("audio")[0]["clip"] for row in rows[start : start + 32]]
             texts += await asyncio.gather(*(transcript(client, clip.waveform) for clip in clips))
-    streamed = score_asr([(Reply(text, []), row.messages[-1]) for text, row in zip(texts, rows)])["exact"]
+    streamed = mean(recognition(text_of(row.messages[-1]), text)["exact"][0] for text, row in zip(texts, rows))
     whole = evaluate("asr", model, rows)["exact"]
     print(f"{name}: {streamed:.3f} exact through the socket, {whole:.3f} in eval.py")
     assert whole > 0.5 and streamed >= whole - 0.03
