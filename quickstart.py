@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import audio
 import augment
@@ -123,7 +124,7 @@ def make_data(data: Path) -> None:
 
 
 def recipe_for(kind: type, name: str, out: Path) -> Any:
-    """One of recipes/, with its paths moved to `out`."""
+    """One of recipes/, with its paths moved to `out`. A machine without bf16 is half as fast, and does half of it."""
 
     def moved(path: str) -> str:
         return path.replace(OUT.as_posix(), out.as_posix(), 1)
@@ -132,6 +133,8 @@ def recipe_for(kind: type, name: str, out: Path) -> Any:
     for holder, key in [(recipe, "tools"), (recipe.model, "path"), *((source, "path") for source in recipe.sources)]:
         if getattr(holder, key, None):
             setattr(holder, key, moved(getattr(holder, key)))
+    if store.hardware()[1] != torch.bfloat16:
+        return replace(recipe, **{key: getattr(recipe, key) // 2 for key in ("steps", "clips") if hasattr(recipe, key)})
     return recipe
 
 

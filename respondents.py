@@ -125,7 +125,7 @@ def whisper(name: str, language: str) -> Recogniser:
     try:
         import transformers
     except ImportError:
-        raise InputError("a cascade needs `pip install 'nanovoice[synth]'`") from None
+        raise InputError("a cascade needs `pip install transformers`") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     (device, dtype), folder = store.hardware(), weights.fetch(name)

@@ -109,7 +109,7 @@ def ifeval() -> Callable[[dict, list[str]], dict]:
         from lm_eval.tasks.ifeval.utils import process_results
     except (ImportError, LookupError):
         raise InputError(
-            "this task needs `pip install 'nanovoice[ifeval]'`, and then `python -m nltk.downloader punkt_tab`"
+            "this task needs `pip install 'lm-eval[ifeval]'`, and then `python -m nltk.downloader punkt_tab`"
         ) from None
     langdetect.DetectorFactory.seed = 0  # or its verdicts change from run to run
     return process_results

@@ -298,7 +298,7 @@ def main(
     sources = open_corpus(chats)
     recogniser = None if str(recogniser).lower() == "none" else recogniser
     if recogniser and not importlib.util.find_spec("transformers"):
-        raise InputError("checking speech needs `pip install 'nanovoice[synth]'`; or pass --recogniser None")
+        raise InputError("checking speech needs `pip install transformers`; or pass --recogniser None")
     choose = functools.partial(spans.by_llm, llm=chooser) if chooser else spans.by_rules
     steps = Steps(
         choose=functools.partial(choose, strategy=strategy),
