@@ -21,9 +21,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries (T, H, C), keys and values (T, G, C) -> (T, H, C)
 BLOCK = 128
+KEPT_KEYS = 4096  # a block that sees more keys computes its weights again for the backward pass
 
 
 class Sight(NamedTuple):
@@ -115,13 +117,17 @@ def gathered(sight: Sight, mask: Mask, Q: int) -> Attend:
         biases.append(torch.where(seen[:, keys[-1]], 0, -torch.inf).bfloat16()[:, None])
     counts, all_keys = [len(block) for block in keys], torch.cat(keys)
 
+    def block(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        scores = (q @ k.mT).unflatten(1, (-1, sight.group)) + bias  # (G, queries, R, K)
+        return scores.softmax(-1, dtype=v.dtype).flatten(1, 2) @ v
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         qs = fold(q * sight.scale, sight.group).split(Q * sight.group, 1)
         ks, vs = (x.index_select(0, all_keys).transpose(0, 1).split(counts, 1) for x in (k, v))
-        outs = []
-        for q, k, v, bias in zip(qs, ks, vs, biases):
-            scores = (q @ k.mT).unflatten(1, (-1, sight.group)) + bias  # (G, queries, R, K)
-            outs.append(scores.softmax(-1, dtype=v.dtype).flatten(1, 2) @ v)
+        outs = [
+            block(*inputs) if count <= KEPT_KEYS else checkpoint(block, *inputs, use_reentrant=False)
+            for count, *inputs in zip(counts, qs, ks, vs, biases)
+        ]
         return unfold(torch.cat(outs, 1), sight.group)
 
     return attend

@@ -16,9 +16,9 @@ from torch.distributed._composable import checkpoint
 
 from attention import Packed
 from decoder import Decoder, DecoderConfig
+from metrics import H100_FLOPS
 from timing import race
 
-H100_FLOPS = 989e12  # dense bf16, from the data sheet
 GEMMA4 = {
     "model_type": "gemma4_text",
     "vocab_size": 262144,

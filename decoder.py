@@ -119,6 +119,7 @@ class Decoder(nn.Module):
         compiled, which leaves the hooks of FSDP and of activation checkpointing outside.
         """
         self.pack_tokens = pack_tokens
+        torch._dynamo.config.recompile_limit = 32  # student and teacher each have several kinds of layer
         for layer in self.layers:
             layer.forward = torch.compile(layer.forward, dynamic=False)
 

@@ -5,6 +5,7 @@ Shapes: T tokens, D width, H heads, C channels in a head.
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,10 +22,12 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RMSNorm(nn.RMSNorm):
-    """Torch's, except that the weight follows the input's dtype: autocast hands bf16 inputs to fp32 weights."""
+    """Torch's, except that it keeps to its input's dtype. CUDA's autocast would make all that follows fp32."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, None if self.weight is None else self.weight.to(x.dtype), self.eps)
+        weight = None if self.weight is None else self.weight.to(x.dtype)
+        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+            return F.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 @dataclass(frozen=True)

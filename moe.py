@@ -66,9 +66,8 @@ class Experts(nn.Module):
         if D % 8 or inner % 8:  # grouped_mm needs rows that are a multiple of 16 bytes
             return self.plain(x, chosen, weights)
         device = x.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        )  # it skips grouped_mm
+        # Autocast does not know grouped_mm, so we cast for it.
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
         experts, order = chosen.flatten().sort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(T * K, device=x.device))

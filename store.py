@@ -169,6 +169,7 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
 def hardware(precision: str = "auto") -> tuple[torch.device, torch.dtype]:
     """A GPU if there is one, and bf16 wherever the hardware multiplies it natively."""
     cuda = torch.cuda.is_available()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, and ours never stay the same
     native = torch.cuda.is_bf16_supported(False) if cuda else torch.cpu._is_avx512_bf16_supported()
     bf16 = precision == "bf16" or (precision == "auto" and native)
     return torch.device("cuda" if cuda else "cpu"), torch.bfloat16 if bf16 else torch.float32

@@ -100,6 +100,20 @@ def test_packed_with_shared_prefixes_equals_alone(family):
         assert error(gradient, expected[name]) < 1e-4, name
 
 
+def test_a_block_that_sees_many_keys_keeps_no_weights_and_gives_the_same_gradient(monkeypatch):
+    def backward(kept_keys):
+        monkeypatch.setattr("attention.KEPT_KEYS", kept_keys)
+        [attend], saved = alone(512).attention([Sight(4, 1, 0.5)]), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            out = attend(*qkv)
+        return sum(saved), torch.autograd.grad(out.square().sum(), qkv)
+
+    qkv = torch.randn(3, 512, 8, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    (many, wanted), (few, got) = backward(512), backward(0)
+    assert few < many / 4
+    close(got, wanted)
+
+
 def test_padding_a_pack_changes_neither_its_rows_nor_the_gradients():
     decoder, embeds, weights = backbones.decoder_like(reference("gemma4")), *torch.randn(2, 21, 48)
     exact = decoder(embeds, alone(21))
