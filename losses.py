@@ -16,6 +16,7 @@ Shapes: N rows, H hidden width, V vocabulary.
 
 import math
 import os
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -166,8 +167,7 @@ def differentiate(
     """
     on_gpu = logits.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     if on_gpu and logits.dtype != torch.float64 and find_spec("triton"):
-        import loss_kernel
-
+        loss_kernel = import_module(f"{__package__}.loss_kernel" if __package__ else "loss_kernel")
         return loss_kernel.differentiate(logits, teacher_logits, targets, a, b, softcap)
 
     def exponentiate(logits: Tensor, room: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

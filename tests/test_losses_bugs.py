@@ -237,11 +237,12 @@ def test_a_nan_in_a_weighted_row_reaches_the_loss(path, name):
     assert evaluate(path, x).loss.isnan()
 
 
-def test_the_two_files_work_alone_in_another_project(tmp_path):
+def test_the_two_files_work_alone_in_another_projects_package(tmp_path):
+    (tmp_path / "other").mkdir()
     for name in "losses.py", "loss_kernel.py":
-        shutil.copy(Path(losses.__file__).with_name(name), tmp_path)
+        shutil.copy(Path(losses.__file__).with_name(name), tmp_path / "other")
     script = (
-        "import torch, losses\n"
+        "import torch\nfrom other import losses\n"
         "x = torch.randn(2, 3), torch.randn(9, 3), torch.tensor([1, 8]), torch.ones(2), torch.zeros(2)\n"
         "torch.testing.assert_close(losses.mixture_loss(*x), losses.plain_mixture_loss(*x))"
     )
