@@ -22,7 +22,7 @@ from tqdm import trange
 
 import store
 from chat import Chat
-from config import InputError, cli, located, read_toml
+from config import InputError, check_fresh, cli, located, read_toml, stamps
 from data import Mixture, Source
 from model import SpeechModel
 
@@ -156,8 +156,10 @@ def fit(model: SpeechModel, clips: list[tuple[list[Tensor], list[int]]], recipe:
 def align(recipe: Alignment, out: Path) -> None:
     if out.exists():
         config = out / "config.json"
-        if not config.exists() or json.loads(config.read_bytes()).get("alignment") != asdict(recipe):
-            raise InputError(f"{out} holds other work; choose another --out")
+        made = json.loads(config.read_bytes()).get("alignment", {}) if config.exists() else {}
+        if made.get("recipe") != asdict(recipe):
+            raise InputError(f"{out} holds other work; choose another --out, or remove it")
+        check_fresh(out, made["inputs"])
         return print(f"{out} is finished already")
     blueprint, (device, dtype) = store.assemble(recipe.model, recipe.seed), store.hardware()
     model = blueprint.skeleton().to(dtype).requires_grad_(False)
@@ -165,7 +167,7 @@ def align(recipe: Alignment, out: Path) -> None:
     blueprint.fill(model, device)
     torch.manual_seed(recipe.seed)
     fit(model, encode_clips(model, recipe), recipe)
-    model.config["alignment"] = asdict(recipe)
+    model.config["alignment"] = {"recipe": asdict(recipe), "inputs": stamps(source.path for source in recipe.sources)}
     store.save(model, out)
 
 

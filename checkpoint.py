@@ -1,6 +1,6 @@
 """A run's folder, and how a run picks up again after a kill at any moment.
 
-    run.json          the recipe, so that a different run is never written over this one
+    run.json          the recipe and its inputs' stamps, so that a different run is never written over this one
     checkpoint-N/     the trained weights, AdamW's moments and the data's position after step N
     model/            the result; once it is there the run is finished
 
@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.optim import Optimizer
 
-from config import InputError, replacing
+from config import InputError, check_fresh, replacing, stamps
 from model import SpeechModel
 from parallel import Cluster, stays_whole
 from recipe import Recipe
@@ -42,9 +42,12 @@ def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
             theirs = json.loads(path.read_bytes())
         except (FileNotFoundError, ValueError):
             raise InputError(f"{out} holds {work[0].name}, but no run.json of ours; choose another --out") from None
+        inputs = theirs.pop("inputs", {})
         changed = [f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)]
         if changed:
             raise InputError(f"{out} holds a different run ({changed[0]}); choose another --out")
+        if (out / "model").exists():  # until then, a corpus may be corrected
+            check_fresh(out / "model", inputs)
     if cluster.rank:
         yield
         return
@@ -55,7 +58,8 @@ def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
         raise InputError(f"another job is training in {out} now; stop it, or choose another --out") from None
     with lock:
         with replacing(path) as scratch:
-            scratch.write_text(json.dumps(ours, indent=1))
+            inputs = stamps([recipe.model.path, *(source.path for source in recipe.sources)])
+            scratch.write_text(json.dumps(ours | {"inputs": inputs}, indent=1))
         yield
 
 
@@ -84,6 +88,8 @@ def tensors(model: SpeechModel, optimizer: Optimizer) -> dict[str, Tensor]:
 def checksum(state: dict[str, Tensor], cluster: Cluster) -> int:
     """The sum of all the bits, taken 32 at a time. Unlike a hash, it is the same however the tensors are sliced."""
     slices = [local(tensor) for name, tensor in state.items() if not stays_whole(name)]
+    if cluster.rank == 0:  # every rank has these, in whichever precision it runs
+        slices += [tensor.bfloat16().float() for name, tensor in state.items() if stays_whole(name)]
     return int(cluster.sum(sum(int(part.view(torch.int32).sum(dtype=torch.int32)) for part in slices))) % 2**32
 
 
@@ -140,4 +146,5 @@ def resume(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster
             raise ValueError("its tensors are not those that were saved")
         return progress["step"], progress["lanes"]
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{folders[-1]} is damaged ({error}); restore it, or remove it to start again") from None
+        advice = "If the cause is in its files, restore it, or remove it to start again"
+        raise InputError(f"{folders[-1]} is damaged or could not be read ({error}). {advice}") from None

@@ -8,7 +8,8 @@ import difflib
 import os
 import sys
 import tomllib
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
@@ -34,6 +35,9 @@ def cli(main: Callable[..., object]) -> None:
 
 
 def read_toml(kind: type[T], path: Path) -> T:
+    """An installed nanovoice also finds its own recipes/ from any folder."""
+    shipped = Path(__file__).parent / path
+    path = shipped if not path.exists() and shipped.exists() else path
     try:
         return build(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValueError as error:
@@ -60,6 +64,23 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     if type(value) not in allowed:
         raise InputError(f"{key} must be {getattr(kind, '__name__', kind)}, not {value!r}")
     return value
+
+
+def stamps(paths: Iterable[str | None]) -> dict[str, int]:
+    """A quick checksum of each corpus or model on disk, from its tables' sizes and beginnings, to notice a new one."""
+    found = {}
+    for path in (Path(path) for path in paths if path and os.path.exists(path)):
+        found[str(path)] = 0
+        for table in sorted(path.glob("*.json*")) if path.is_dir() else [path]:
+            with table.open("rb") as file:
+                found[str(path)] += zlib.crc32(file.read(2**20)) + table.stat().st_size
+    return found
+
+
+def check_fresh(result: Path, then: dict[str, int]) -> None:
+    for path, stamp in stamps(then).items():
+        if stamp != then[path]:
+            raise InputError(f"{path} has changed since {result} was made from it; remove {result} to make it again")
 
 
 @contextmanager

@@ -143,9 +143,10 @@ def join(device: torch.device, dtype: torch.dtype, teachers: int) -> Iterator[Cl
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):  # gloo's errors have no class of their own
             raise
+        cause = str(error).partition("Exception raised from")[0].strip()  # without the C++ stack
         raise InputError(
-            f"rank {rank} lost contact with another process, which was killed or has failed. "
-            f"The same command resumes from the last checkpoint.\n({str(error).splitlines()[0]})"
+            f"rank {rank} lost contact with another process, or never reached it. "
+            f"The same command resumes from the last checkpoint.\n({cause})"
         ) from None
     if ours:  # but not after an error: NCCL would wait here for the others
         dist.destroy_process_group()

@@ -153,7 +153,8 @@ def print_time(
     packs = math.ceil(recipe.packs_per_step / students)
     distilled = sum(source.weight for source in recipe.sources if source.kl) / sum(s.weight for s in recipe.sources)
     training = packs * metrics.passes(recipe) * forward_seconds(student, recipe.pack_tokens, machines)
-    padded = math.ceil(distilled * recipe.pack_tokens / recipe.teacher_tokens) * recipe.teacher_tokens
+    unit = recipe.pack_tokens if recipe.teaches_itself and not ahead else recipe.teacher_tokens
+    padded = math.ceil(distilled * recipe.pack_tokens / unit) * unit
     teaching = packs * forward_seconds(teacher, padded, machines) if padded else 0
     if ahead:  # the busiest teacher sets the pace
         teaching *= max(Counter(teacher_of.values()).values())

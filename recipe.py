@@ -68,7 +68,7 @@ class Recipe:
     @property
     def teacher_tokens(self) -> int:
         """A GPU pads text views to a multiple of this. They hold only the distilled part of a pack."""
-        return self.pack_tokens if self.teaches_itself else math.ceil(self.pack_tokens / 2)
+        return math.ceil(self.pack_tokens / 2)
 
     def check_teachers(self, teachers: int) -> None:
         if teachers and not self.distils:
@@ -94,9 +94,7 @@ class Recipe:
 
 
 def read_recipe(path: Path, steps: int | None = None) -> Recipe:
-    """An installed nanovoice also finds its own recipes/ from any folder."""
-    shipped = Path(__file__).parent / path
-    recipe = read_toml(Recipe, shipped if not path.exists() and shipped.exists() else path)
+    recipe = read_toml(Recipe, path)
     return recipe if steps is None else replace(recipe, steps=steps)
 
 

@@ -8,7 +8,7 @@ The loop asks for batch k + 1 before it trains on batch k. On its own rank, the 
     teacher    | read 1 | read 2 |   | read 3 |   | read 4 |
     student             | train 1    | train 2    | train 3    |
 
-Messages pass only at the boundaries, and block, so a rank never has two communicators busy at once, as NCCL requires.
+Messages pass only at the boundaries, one at a time, so a rank never has two communicators busy, as NCCL requires.
 
 Shapes: N supervised rows of a view, D decoder width.
 """

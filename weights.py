@@ -40,7 +40,9 @@ def fetch(name: str | Path, files: Sequence[str] = MODEL_FILES) -> Path:
 
     try:
         return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=Unhurried))
-    except (errors.HFValidationError, OSError) as error:
+    except errors.HFValidationError:
+        raise InputError(f"{name} is neither a folder nor a Hugging Face name") from None
+    except OSError as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"{name} is not a folder, and could not be fetched from Hugging Face: {cause}") from None
 
@@ -97,6 +99,7 @@ def write(parameters: Iterable[tuple[str, Tensor]], folder: Path | None) -> None
         if folder and shard:
             name = f"model-{len(set(files.values())) + 1:05}.safetensors"
             save_file(shard, folder / name, metadata={"format": "pt"})
+            (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
             files.update(dict.fromkeys(shard, name))
             shard.clear()
 

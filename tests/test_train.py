@@ -191,6 +191,9 @@ def test_a_bad_row_in_mid_run_saves_first_and_the_corrected_run_carries_on(tmp_p
     assert checkpoint.saved(tmp_path / "run")[0].name == f"checkpoint-{len(column(tmp_path / 'run'))}"
     write_chats(tmp_path / "sums.jsonl", 500)
     assert_identical(run(recipe, tmp_path / "run"), clean)
+    write_chats(tmp_path / "sums.jsonl", 400)
+    with pytest.raises(InputError, match="sums.jsonl has changed since"):
+        run(recipe, tmp_path / "run")
 
 
 def test_a_folder_with_other_work_is_left_alone(whole, tmp_path, capsys):
