@@ -78,8 +78,8 @@ def read(
     if duration is not None and seconds < duration - 0.5:  # more than rounding explains
         raise InputError(f"{name} ends at {offset + seconds:.2f} s, before offset + duration = {offset + duration:g} s")
     samples = np.concatenate(pieces)[: round(seconds * rate)]
-    if not np.isfinite(samples).all():
-        raise InputError(f"{name} is corrupt: some samples are not finite")
+    if not (np.abs(samples) <= 2**31).all():
+        raise InputError(f"{name} is corrupt: some samples are not finite, or are far too large")
     waveform = resample(samples, rate, RATE)
     return waveform if len(waveform) else np.zeros(1, np.float32)
 

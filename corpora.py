@@ -112,42 +112,45 @@ class Corpus:
         return parse(row, table.path.parent, where)
 
 
-def open_corpus(path: Path) -> Corpus:
+def open_corpus(path: Path, usual: str = "train") -> Corpus:
     """Open a file, a folder or a pattern such as data/train-*.parquet. `PATH#test` picks a split.
 
-    Where training and test data lie together, only the training data is read unless another split is named.
+    Where training and test data lie together, only the `usual` split is read unless another is named.
     """
     path, split = Path(path).expanduser(), None
     if not path.exists() and (match := re.fullmatch(r"(.+)#([\w-]+)", str(path))):
         path, split = Path(match[1]), match[2]
     if path.is_dir():
-        files = files_in(path, split)
+        files = files_in(path, split, usual)
     else:
         files = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not files:
         raise InputError(f"{path} not found")
-    corpus = Corpus([open_table(file, split) for file in files])
+    corpus = Corpus([open_table(file, split, usual) for file in files])
+    if split and not path.is_dir() and any("split" not in getattr(table, "columns", ()) for table in corpus.tables):
+        raise InputError(f"{path} has no splits to pick from; leave out #{split}")
     if not len(corpus):
         raise InputError(f"{path} has no rows" + (f" in the split {split}" if split else ""))
     return corpus
 
 
-def files_in(folder: Path, split: str | None) -> list[Path]:
+def files_in(folder: Path, split: str | None, usual: str) -> list[Path]:
     for pattern in LAYOUTS:
         found = sorted(Path(name) for name in glob.glob(pattern, root_dir=folder, recursive=True))
         if found := [file for file in found if file.stem not in NOT_SPLITS]:
+            found = [file for file in found if not file.name.startswith("covost")] or found  # another task's rows
             break
     else:
         raise InputError(f"{folder} holds no corpus: nothing in it is called {', '.join(LAYOUTS).replace('**/', '')}")
-    chosen = [file for file in found if re.search(rf"(?<![a-z]){split or 'train'}(?![a-z])", str(file))]
+    chosen = [file for file in found if re.search(rf"(?<![a-z]){split or usual}(?![a-z])", str(file))]
     if split and not chosen:
         raise InputError(f"{folder} has no file or folder named after the split {split}")
     if not split and 0 < len(chosen) < len(found):
-        print(f"{folder}: reading the train split only; {folder}#test would pick another", file=sys.stderr)
+        print(f"{folder}: reading the {usual} split only; {folder}#NAME would pick another", file=sys.stderr)
     return [folder / file for file in chosen or found]
 
 
-def open_table(path: Path, split: str | None) -> Table:
+def open_table(path: Path, split: str | None, usual: str) -> Table:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file; a corpus is read more than once, so it cannot be a pipe")
     suffix = path.suffix.lower()
@@ -159,11 +162,11 @@ def open_table(path: Path, split: str | None) -> Table:
         return tables.Json(path)
     if suffix not in (".tsv", ".csv"):
         raise InputError(f"{path} is not a corpus; give a folder, or a .jsonl, .json, .tsv, .csv or .parquet file")
-    table = CommonVoice(path, AUDIO, split or "train")
+    table = CommonVoice(path, AUDIO, split or usual)
     if split or "split" not in table.columns:
         return table
     if len(table):
-        print(f"{path}: reading the train split only; {path}#test would pick another", file=sys.stderr)
+        print(f"{path}: reading the {usual} split only; {path}#NAME would pick another", file=sys.stderr)
     return table if len(table) else CommonVoice(path, AUDIO)
 
 

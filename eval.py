@@ -170,18 +170,24 @@ def main(
     exam = Exam(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
     name = hashlib.sha256(repr((exam, data, view, limit)).encode()).hexdigest()[:8]
     json = json or Path(f"runs/eval/{task}-{name}.json")
+    part = f".first-{limit}" if limit else ""  # a glance must not replace a whole run's predictions
     if json.is_dir() or json.resolve() == data.resolve():
         raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
-    corpus = calls.home_tasks() if str(data) == "home:tasks" else open_corpus(data)
+    corpus = calls.home_tasks() if str(data) == "home:tasks" else open_corpus(data, "test")
+
+    def rows() -> Iterable[Conversation | Item]:
+        return islice(corpus if isinstance(corpus, list) else read_rows(corpus), limit)
+
+    if task == "tools" and not any(isinstance(row, Conversation) and row.tools for row in rows()):
+        raise InputError(f'no readable row of {data} offers "tools"; `data.py {data}` says what it holds')
     key = read_answers(answers, data) if task == "tools" else {}
     theirs = predictions.read(against) if against else []
     json.parent.mkdir(parents=True, exist_ok=True)
     fingerprint, examiner = exam.fingerprint(), partial(examine, task, exam.examiner())
 
     def run(text_view: bool, suffix: str) -> tuple[list[dict], dict]:
-        rows: Iterable[Conversation | Item] = corpus if isinstance(corpus, list) else read_rows(corpus)
-        rows = tqdm(islice(rows, limit), task, min(len(corpus), limit or len(corpus)), leave=False, disable=None)
-        items, path = (pose(task, row, key, text_view) for row in rows), json.with_suffix(suffix)
+        bar = tqdm(rows(), task, min(len(corpus), limit or len(corpus)), leave=False, disable=None)
+        items, path = (pose(task, row, key, text_view) for row in bar), json.with_suffix(part + suffix)
         resume = same_server or not is_address(model)  # an address does not say which weights are behind it
         records = predictions.complete(path, fingerprint, examiner, items, 1 if task == "calls" else BATCH_SIZE, resume)
         return records, summarise(records, path)

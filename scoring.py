@@ -28,9 +28,9 @@ RUBRIC = (
 whisper_normaliser = functools.cache(EnglishTextNormalizer)
 
 
-def words(text: str) -> str:
+def words(text: str, spells: bool = True) -> str:
     """The words as spoken: numbers spelled out, and no case or punctuation. Vowel signs and accents stay."""
-    text = re.sub("['’]", "", unicodedata.normalize("NFKC", spoken.spell(text)).casefold())
+    text = re.sub("['’]", "", unicodedata.normalize("NFKC", spoken.spell(text) if spells else text).casefold())
     return " ".join("".join(" " if unicodedata.category(c)[0] in "PSC" else c for c in text).split())
 
 
@@ -40,7 +40,8 @@ def edits(said: str, heard: str) -> list[float]:
 
 
 def recognition(wanted: str, reply: str) -> Marks:
-    said, heard, normalise = words(wanted), words(reply), whisper_normaliser()
+    spells = not UNSPACED.search(wanted)  # an English number would outweigh the characters around it
+    said, heard, normalise = words(wanted, spells), words(reply, spells), whisper_normaliser()
     return {
         "wer": edits(said, heard),
         "wer_normalised": edits(normalise(wanted), normalise(reply)),  # it merges "one five" into "15"
@@ -83,11 +84,12 @@ def final_answer(reply: str, like: str) -> str | None:
         negated = r"(?:\bnot|n['’]t) (?:(?:an?|be|\w+ly) )*(in)?valid\b"
         text, label = re.sub(negated, lambda match: " valid" if match[1] else " invalid", text), r"\b(?:in)?valid\b"
     elif like in ("yes", "no"):
-        label = r"\byes\b|\bno\b(?! (?!because|since|as\b)\w)"  # not the "no" of "no one"
+        label = r"\byes\b|\bno\b(?! (?!(?:because|since|as|he|she|it|they)\b)\w)"  # not the "no" of "no one"
     else:
         spelled = rf"\b{spoken.one_of(small_numbers())}\b(?! (?:hundred|thousand))"
         text = re.sub(r"(?<=ty)-|(?<=\d),(?=\d{3})", lambda match: " " * (match[0] == "-"), text)
         text, label = re.sub(spelled, lambda match: small_numbers()[match[0]], text), r"(?<![\w.])-?\d+(?:\.\d+)?"
+        text = re.sub(r"[\d.]+(?: ?[-+x×/] ?[\d.]+)+ ?=", "", text)  # of "1 + 2 = 3", only the result
     marked = re.findall(label, text.rpartition("answer")[2]) if "answer" in text else []
     opening = re.findall(rf"^({label})[.,!:]", text) if like.isalpha() else []
     return next(iter(marked + opening + re.findall(label, text)[::-1]), None)

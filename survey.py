@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 import store
 from audio import RATE
-from chat import Chat
+from chat import Chat, Turn
 from config import InputError, located
 from conversation import Conversation
 from corpora import open_corpus
@@ -20,12 +20,11 @@ def measure(conversation: Conversation) -> Counter:
     """Read everything that a row names, and count it."""
     with located(conversation.where):
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
-        if not replies:
-            raise InputError("there is no assistant message or transcript to learn from")
         clips = conversation.parts("audio")
         return Counter(
             {
                 "usable rows": 1,
+                "rows with no answer (not for training)": not replies,
                 "assistant turns": len(replies),
                 "tool calls": sum(len(reply.get("tool_calls", [])) for reply in replies),
                 "images": len([part["picture"].image for part in conversation.parts("image")]),
@@ -39,7 +38,7 @@ def measure(conversation: Conversation) -> Counter:
 def draw(chat: Chat, conversation: Conversation, text_view: bool) -> str:
     """Each training sequence as text, with the tokens that bear loss between ⟦ and ⟧."""
     text = ""
-    for turn in chat.turns(conversation, text_view):
+    for turn in chat.turns(conversation, text_view) or [Turn(chat.prompt(conversation, text_view=text_view), [])]:
         kinds = [t.media if isinstance(t, Slot) else i in turn.supervised for i, t in enumerate(turn.tokens)]
         for kind, group in groupby(zip(kinds, turn.tokens), key=lambda pair: pair[0]):
             tokens = [token for _, token in group]
@@ -58,8 +57,6 @@ def main(path: Path, /, show: int | None = None, model: str | None = None) -> No
         model: The saved model whose chat template --show uses. By default, the quickstart's parts.
     """
     corpus = open_corpus(path)
-    if not len(corpus):
-        raise InputError(f"{path} has no examples")
     if show is not None:
         if not 1 <= show <= len(corpus):
             raise InputError(f"--show must be from 1 to {len(corpus)}")

@@ -168,7 +168,7 @@ class Delimited(Lines):
                 if line > self.header_line and self.split and "split" in self.columns:
                     file.seek(start)
                     row = dict(zip(self.columns, self.cells(file.read(end - start).decode(errors="replace"))))
-                    if row.get("split", self.split).strip() != self.split:
+                    if row.get("split", self.split).strip().replace("train_covost", "train") != self.split:
                         continue
                 if line > self.header_line:
                     yield start, end, line
@@ -219,7 +219,15 @@ class Parquet:
         group = bisect.bisect_right(self.starts, i) - 1
         batch, row = divmod(i - self.starts[group], self.BATCH_ROWS)
         [cells] = unpacked(self.path, self.path.stat().st_mtime_ns, group).get_batch(batch).slice(row, 1).to_pylist()
+        cells |= {name: without_nulls(cells[name]) for name in ("messages", "conversations", "tools") if name in cells}
         return cells | {column: names.get(cells.get(column)) for column, names in self.classes.items()}
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object every key that any row has, so one tool's call would gain another's arguments."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 @functools.lru_cache(maxsize=32)

@@ -119,12 +119,22 @@ def test_common_voice_keeps_unbalanced_quotes_and_covost_finds_its_transcripts(t
     said = ['"Open only', '"Both"', 'A "word"']
     write(tmp_path / "validated.tsv", 'path\tsentence\n0.mp3\t"Open only\n1.mp3\t"Both"\n2.mp3\t"A ""word"""\n')
     assert answers(open_corpus(tmp_path)) == said
-    rows = "path\ttranslation\tsplit\n2.mp3\t字\ttrain\n1.mp3\t两\ttest\n9.mp3\t无\ttrain\n"
+    rows = "path\ttranslation\tsplit\n2.mp3\t字\ttrain\n1.mp3\t两\ttest\n9.mp3\t无\ttrain_covost\n"
     path = write(tmp_path / "covost_v2.en_zh-CN.tsv", rows)
     train = open_corpus(path)
     assert answers(train) == ["字", "无"] and answers(open_corpus(f"{path}#test")) == ["两"]
     assert [part["text"] for part in train[0].messages[0]["content"]] == ["Translate to Chinese: ", said[2]]
     assert clip(train[0]).source == tmp_path / "clips/2.mp3" and train[1].parts("audio")[0]["text"] is None
+    assert answers(open_corpus(path, usual="test")) == ["两"] and answers(open_corpus(tmp_path)) == said
+    with pytest.raises(InputError, match="no splits"):
+        open_corpus(tmp_path / "validated.tsv#test")
+
+
+def test_calls_in_parquet_do_not_gain_each_others_arguments(tmp_path):
+    calls = [{"name": "weather", "arguments": {"city": "Paris"}}, {"name": "music", "arguments": {"genre": "jazz"}}]
+    chats = [[{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}] for call in calls]
+    pq.write_table(pa.table({"messages": chats}), tmp_path / "a.parquet")
+    assert [chat.messages[1]["tool_calls"][0]["function"] for chat in open_corpus(tmp_path)] == calls
 
 
 def test_an_audio_folder_gives_its_train_split_unless_asked(tmp_path):

@@ -104,6 +104,11 @@ def test_recognition_gives_plain_fractions_and_shows_its_worst_row(server, capsy
     assert [record["got"] for record in saved] == ["A", "AB", "x y", "ABCD"]
 
 
+def test_a_glance_at_the_first_rows_keeps_a_whole_runs_predictions(server):
+    whole, glance = (Path(run("asr", server.name, limit=limit)["predictions"]) for limit in (None, 1))
+    assert (len(predictions.read(whole)), len(predictions.read(glance))) == (4, 1)
+
+
 def test_a_file_as_windows_saves_it_gives_the_same_report(server):
     clean = run("asr", server.name)
     Path("data.jsonl").write_bytes(b"\xef\xbb\xbf" + Path("data.jsonl").read_bytes().replace(b"\n", b"\r\n \r\n"))
@@ -248,7 +253,13 @@ def test_a_judge_grades_and_an_unreadable_verdict_counts_as_wrong(server):
         ("asr", [{"audio": "a.wav"}], {}, "data.jsonl, line 1: the transcript"),
         ("reasoning", [chat("Why?", "Because.")], {}, "data.jsonl, line 1: the answer 'because' is not"),
         ("reasoning", [{"audio": "a.wav", "official_answer": 1}], {"view": "text"}, "line 1: .* no text view"),
-        ("tools", [chat("Hi") | {"id": "simple_0"}], {}, "line 1: found no answer to simple_0"),
+        ("tools", [chat("Hi", "Hello")], {}, 'no readable row of data.jsonl offers "tools"'),
+        (
+            "tools",
+            [chat("Hi") | {"id": "simple_0", "tools": [{"name": "f"}]}],
+            {},
+            "line 1: found no answer to simple_0",
+        ),
         ("asr", [], {}, "data.jsonl has no rows"),
         ("asr", [chat("a", "a")], {"against": Path("data.jsonl")}, "data.jsonl, line 1: this is not a prediction"),
         ("asr", [], {"out": "data.jsonl"}, "the data itself"),

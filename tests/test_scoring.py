@@ -40,6 +40,7 @@ def test_error_rates_equal_jiwer_on_the_whole_corpus():
         ("one two", "", "wer", [2, 2]),
         ("one", "one one one", "wer", [2, 1]),
         ("今天天气很好。", "今天 天汽很好", "cer", [1, 6]),
+        ("他2020年来", "他2021年来", "cer", [1, 7]),
         ("काम", "कम", "cer", [1, 3]),
     ],
 )
@@ -82,6 +83,8 @@ def test_a_call_needs_the_same_values_of_the_same_types():
         ("The answer is twenty-one, from 3 groups.", "21"),
         ("Answer: 1,200.", "1200"),
         ("12.0", "12"),
+        ("Answer: 1 + 4 = 5", "5"),
+        ("No he does not.", "no"),
     ],
 )
 def test_reasoning_takes_the_answer_that_a_reply_settles_on(reply, label):
