@@ -30,7 +30,8 @@ TOKENS = re.compile(rf"(?<![^\W\d]){spoken.one_of(EXPANSIONS)}(?![^\W\d])|\d+(?:
 # Other ways to read a written token, lower-cased and without its full stops. "" is to leave it unsaid.
 ALSO_READ = {
     "": ["point"], "-": ["minus", "to"], "−": ["minus"], "–": ["to"], "/": ["over"], "#": ["number"], "no": ["number"],
-    "st": ["", "saint"], "nd": [""], "rd": [""], "th": [""], "s": [""], "a": ["am"], "p": ["pm"], "sept": ["september"],
+    "st": ["", "saint"], "nd": [""], "rd": [""], "th": [""], "s": ["", "second"], "a": ["am"], "p": ["pm"],
+    "sept": ["september"], "dr": ["drive"],
     "2": ["half"], "4": ["quarter"], "m": ["million", ""], "k": ["thousand"], "b": ["billion"], "bn": ["billion"],
 } | {month[:3].lower(): [month] for month in spoken.MONTHS}  # fmt: skip
 SINGULAR = {plural: singular for singular, plural in spoken.PLURALS.items()}

@@ -25,7 +25,8 @@ ASKED_FOR = {
 BLOCKS = re.compile(
     r"""```(?s:.*?)(?:```|\Z) | `[^`\n]+`                                 # code in Markdown
     | \{(?s:.*)\} | </?[a-z][^<>\n]*> | \$\$(?s:.*?)\$\$                  # JSON, tags and formulas
-    | ^(?:\ {4}|\t).* | ^.*\);\ *$ | ^(?:def|class|import|SELECT)\ .*     # code that nobody fenced
+    | ^(?:\ {4}|\t).* | ^.*\);\ *$ | ^(?:import|SELECT)\ .*  # code that nobody fenced
+    | ^(?:def|class)\ \w+[(:].*
     """,
     re.VERBOSE | re.MULTILINE,
 )
