@@ -21,7 +21,7 @@ from recipe import Recipe
 from train import train
 
 # (ce, kl) for the speech sources, and for text replay if there is any. The mixture is the quickstart's own recipe.
-ARMS = {"ce": ((1, 0), None), "ce-replay": ((1, 0), (1, 0)), "kl": ((0, 1), (0, 1)), "mixture": None}
+ARMS = {"ce": ((1, 0), None), "ce-replay": ((1, 0), (2, 0)), "kl": ((0, 1), (0, 2)), "mixture": None}
 TITLES = {"ce": "CE only", "ce-replay": "CE, CE replay", "kl": "FKL only", "mixture": "CE, FKL replay"}
 
 
@@ -42,7 +42,8 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
         tables = marks("retention", model, open_corpus(data / "unseen.jsonl"), store.load(store.SMALL_DECODER))
         tables["accuracy"] = marks("tools", model, open_corpus(data / "test.jsonl"))["accuracy"]
         if human:
-            tables["exact"] = marks("asr", model, (row for corpus in human for row in open_corpus(corpus)))["exact"]
+            rows = (row for corpus in human for row in open_corpus(corpus, "test"))
+            tables["exact"] = marks("asr", model, rows)["exact"]
         with replacing(path) as scratch:
             scratch.write_text(json.dumps({"settings": settings, "marks": {k: v.tolist() for k, v in tables.items()}}))
     saved = json.loads(path.read_bytes())

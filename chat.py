@@ -88,14 +88,14 @@ class Chat:
             stops = [j for j in reply.supervised if reply.tokens[j] in self.tokenizer.stops]
             if not stops:
                 raise InputError("the chat template does not end this reply with a stop token")
-            supervised = [len(prompt) + j for j in reply.supervised if j <= stops[0]]
-            turns.append(Turn(prompt + reply.tokens[: stops[0] + 1], supervised))
+            end = stops[0] + (message.get("finish_reason") != "length")  # a reply that was cut short did not stop
+            turns.append(Turn(prompt + reply.tokens[:end], [len(prompt) + j for j in reply.supervised if j < end]))
         return turns
 
     def read(self, tokens: list[int], has_tools: bool, finished: bool = True) -> Reply:
         """Generated tokens -> thoughts, words and calls."""
         text = self.tokenizer.decode([token for token in tokens if token not in self.tokenizer.stops])
-        return self.syntax.read(text, has_tools, finished)
+        return replace(self.syntax.read(text, has_tools, finished), cut=not {*tokens[-1:]} & {*self.tokenizer.stops})
 
     def flatten(self, conversation: Conversation, text_view: bool) -> tuple[list[dict], list[list[Token]]]:
         """Messages as templates want them, each content one string; and the tokens of the spans marked in those."""
@@ -171,3 +171,9 @@ def question(conversation: Conversation) -> tuple[Conversation, dict]:
     if not answers:
         raise InputError(f"{conversation.where}: there is no assistant message to compare with")
     return replace(conversation, messages=conversation.messages[: answers[-1]]), conversation.messages[answers[-1]]
+
+
+def as_message(reply: Reply) -> dict:
+    """Just what the model wrote, as a turn that can be read again or learnt from."""
+    content = [{"type": "text", "text": reply.raw}]
+    return {"role": "assistant", "content": content, "finish_reason": "length" if reply.cut else "stop"}

@@ -5,7 +5,8 @@ hears the clip and the teacher reads the text. People write chats in many dialec
 
     content      always a list of {"type": "text", "text"}, {"type": "audio", "clip", "text"} and
                  {"type": "image", "picture"}
-    assistant    may have reasoning_content, a weight of 0 (do not learn this turn), and
+    assistant    may have reasoning_content, a weight of 0 (do not learn this turn), a finish_reason of "length"
+                 (do not learn to stop here), and
                  tool_calls: [{"id", "type", "function": {"name", "arguments": dict}}]
     tool         has tool_call_id and name
     tools        [{"type": "function", "function": {"name", "description", "parameters"}}]
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 TRANSCRIBE = "Transcribe: "
 ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
-MAX_PIXELS = 50_000_000
+MAX_PIXELS, MAX_JSON_DEPTH = 50_000_000, 64
 
 
 @dataclass(eq=False)
@@ -123,6 +124,8 @@ def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dic
             parsed["tool_calls"] = [parse_call(call, f"call_{len(earlier)}_{i}") for i, call in enumerate(calls)]
         if message.get("weight") == 0:
             parsed["weight"] = 0
+        if message.get("finish_reason") == "length":
+            parsed["finish_reason"] = "length"
     if role == "tool":
         call = answered_call(message, earlier)
         parsed |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
@@ -220,6 +223,7 @@ def parse_tool(tool: Any) -> dict:
     description = expect(function.get("description") or "", str, f"the description of {name}")
     schema = function.get("parameters") or {"type": "object", "properties": {}}
     schema = expect(schema, dict, f"the parameters of {name}", encoded=True)
+    expect(json.dumps(schema, ensure_ascii=False, default=str), str, f"the parameters of {name}")
     return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
@@ -227,7 +231,7 @@ def expect(value: Any, kind: type, name: str, encoded: bool = False) -> Any:
     """Return `value` if it is a `kind`. With `encoded`, it may also be a string that holds one as JSON."""
     if encoded and isinstance(value, str):
         with located(name):
-            value = from_json(value)
+            value = shallow(from_json(value))
     if not isinstance(value, kind):
         raise InputError(f"{name} is missing" if value is None else f"{name} must be {KINDS[kind]}, not {value!r:.60}")
     if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
@@ -235,8 +239,17 @@ def expect(value: Any, kind: type, name: str, encoded: bool = False) -> Any:
     return value
 
 
-def from_json(text: str) -> Any:
+def shallow(parsed: Any) -> Any:
+    level = [parsed]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        if not (holders := [value for value in level if isinstance(value, dict | list)]):
+            return parsed
+        level = [value for outer in holders for value in (outer.values() if isinstance(outer, dict) else outer)]
+    raise InputError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep")
+
+
+def from_json(text: str, **options: Any) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, **options)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON ({str(error).replace('line 1 ', '')})") from None

@@ -89,6 +89,12 @@ QUESTIONS = (
     "friendship|inflation|Python|prime numbers|the ocean|Shakespeare|vaccines|football|Egypt|bicycles|sleep|coffee|"
     "recursion|deserts|the piano|bees|DNA|railways|painting|black holes|money|rivers|computers|autumn|cats|India]"
 )
+# And for measuring drift: other kinds of request, on other topics.
+UNSEEN = (
+    "[Summarise what is known about|Invent a riddle about|Draft an email to a friend about|Which books cover|"
+    "List common mistakes about|Suggest a title for an essay on|Is it hard to learn about|Make up a slogan for] "
+    "[glaciers|opera|taxes|spiders|Mars|tennis|cheese|algebra|Vikings|satellites|yoga|Brazil|steel|dreams|maps|wolves]"
+)
 
 
 def expand(grammar: str, rng: random.Random) -> str:
@@ -101,7 +107,9 @@ def sentence(text: str) -> str:
 
 
 def held_out(text: str) -> bool:
-    return zlib.crc32(re.sub(r"\W", "", text.lower()).encode()) % 8 == 0
+    """A sentence is no new one for a "please" or a "hey" more."""
+    core = re.sub(r"\b(hey|okay|please|can you|could you|now|today)\b|\W", "", text.lower())
+    return zlib.crc32(core.encode()) % 8 == 0
 
 
 def say(role: str, content: str) -> dict:
@@ -161,6 +169,12 @@ def small_talk(rng: random.Random) -> list[dict]:
 
 def general(rng: random.Random) -> list[dict]:
     return [say("user", sentence(expand(QUESTIONS, rng)))]
+
+
+def unseen(count: int = 32) -> list[list[dict]]:
+    rng = random.Random(0)
+    texts = dict.fromkeys(sentence(expand(UNSEEN, rng)) for _ in range(10 * count))
+    return [[say("user", text)] for text in [*texts][:count]]
 
 
 def chats(kind: Callable[[random.Random], list[dict]], count: int, test: bool = False) -> list[list[dict]]:

@@ -24,13 +24,14 @@ import store
 import tts
 from align import Alignment, align
 from audio import RATE, Clip
-from chat import question
+from chat import as_message, question
 from config import cli, read_toml, replacing
 from conversation import Conversation, parse
 from corpora import open_corpus
 from eval import evaluate
 from generate import generate
 from recipe import Recipe
+from survey import measure
 from synth import Steps, synthesise
 from train import train
 
@@ -109,22 +110,26 @@ def make_data(data: Path) -> None:
     write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:100] + noises + typed))
     (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
 
-    # What the backbone itself says to the text. These bear KL only, so it does no harm that they are cut short.
+    # What the backbone itself says to the text: the start of it, which is all that there is time for.
     backbone = store.load(store.SMALL_DECODER)
 
     def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
         asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]
         replies = zip(chats, generate(backbone, asked, tokens, text_view=True))
-        return [{"messages": [chat[0], home.say("assistant", reply.raw)], "tools": tools} for chat, reply in replies]
+        return [{"messages": [chat[0], as_message(reply)], "tools": tools} for chat, reply in replies]
 
     questions = home.chats(home.general, 64)
     write_rows(data / "continuation.jsonl", answered(commands[:48] + talk[:16], 6, []))
-    write_rows(data / "unseen.jsonl", answered(home.chats(home.general, 32, test=True), 20, []))
+    write_rows(data / "unseen.jsonl", answered(home.unseen(), 20, []))
     write_rows(data / "replay.jsonl", answered(questions[:48], 20, []) + answered(questions[48:], 20, home.TOOLS))
 
 
+def slow() -> bool:
+    return store.hardware()[1] != torch.bfloat16
+
+
 def recipe_for(kind: type, name: str, out: Path) -> Any:
-    """One of recipes/, with its paths moved to `out`. A machine without bf16 is half as fast, and does half of it."""
+    """One of recipes/, with its paths moved to `out`. A slow machine does half of it."""
 
     def moved(path: str) -> str:
         return path.replace(OUT.as_posix(), out.as_posix(), 1)
@@ -133,7 +138,7 @@ def recipe_for(kind: type, name: str, out: Path) -> Any:
     for holder, key in [(recipe, "tools"), (recipe.model, "path"), *((source, "path") for source in recipe.sources)]:
         if getattr(holder, key, None):
             setattr(holder, key, moved(getattr(holder, key)))
-    if store.hardware()[1] != torch.bfloat16:
+    if slow():
         return replace(recipe, **{key: getattr(recipe, key) // 2 for key in ("steps", "clips") if hasattr(recipe, key)})
     return recipe
 
@@ -172,7 +177,7 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
     retention = evaluate("retention", model, open_corpus(out / "data/unseen.jsonl"), store.load(store.SMALL_DECODER))
     report |= {"text_kl": retention["kl"], "text_agreement": retention["agreement"]}
     for path in human:
-        report["human"][str(path)] = evaluate("asr", model, open_corpus(path))
+        report["human"][str(path)] = evaluate("asr", model, open_corpus(path, "test"))
     asked = [question(conversation)[0] for conversation in test[:4]]
     for part, reply in zip((c.parts("audio")[0] for c in asked), generate(model, asked)):
         report["examples"].append({"clip": str(part["clip"].source), "said": part["text"], "reply": reply.raw})
@@ -207,7 +212,10 @@ def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
     """
     start = time.monotonic()
     for path in data:
-        open_corpus(path)  # a mistyped path should not wait for the end to be noticed
+        for conversation in open_corpus(path, "test"):
+            measure(conversation)  # a missing clip should not wait for the end to be noticed
+    if slow():
+        print("This machine has no bf16 and is half as fast, so it takes half of each recipe's clips and steps.")
     prepare(out)
     print("4/5: stage two, the projector and the decoder")
     train(recipe_for(Recipe, "quickstart-2.toml", out), out)

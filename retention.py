@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from chat import Chat
+from chat import Chat, as_message
 from config import InputError, located
 from conversation import Conversation
 from losses import mixture_loss
@@ -49,7 +49,7 @@ def examine(model: SpeechModel, backbone: SpeechModel, max_tokens: int, items: l
         try:
             if isinstance(reply := replies.get(i), InputError):
                 raise reply
-            added = [{"role": "assistant", "content": [{"type": "text", "text": reply.raw}]}] if reply else []
+            added = [as_message(reply)] if reply else []
             with located(chat.where):
                 outcomes.append({"marks": divergence(model, backbone, replace(chat, messages=chat.messages + added))})
         except InputError as error:

@@ -208,7 +208,8 @@ def continued(outcomes: Iterator[Outcome], backbone: str) -> Iterator[Outcome]:
         unanswered = [c for c in batch if isinstance(c, Conversation) and c.messages[-1]["role"] != "assistant"]
         for conversation, reply in zip(unanswered, generate(model, unanswered, text_view=True)):
             calls = [{"type": "function", "function": call} for call in reply.calls]
-            answer = {"role": "assistant", "content": [{"type": "text", "text": reply.content}]}
+            answer: dict = {"role": "assistant", "content": [{"type": "text", "text": reply.content}]}
+            answer |= {"finish_reason": "length"} if reply.cut else {}
             conversation.messages = [*conversation.messages, answer | ({"tool_calls": calls} if calls else {})]
         yield from batch
 

@@ -20,6 +20,7 @@ class Reply:
     calls: list[dict]  # each {"name": ..., "arguments": {...}}
     thinking: str = ""
     raw: str = ""
+    cut: bool = False  # it ran out of room before its stop token
 
 
 def json_at(text: str) -> dict:
@@ -54,6 +55,7 @@ def read_gemma(text: str) -> tuple[str, dict]:
 class Syntax:
     call: str  # opens a call
     read_call: Callable[[str], tuple[str, dict]]  # the text after that -> name and arguments
+    naming: str  # how that text starts, with the tool's name for %s
     call_end: str = ""  # without one, nothing but calls can follow a call
     think: str = "<think>"
     think_end: str = "</think>"
@@ -81,11 +83,11 @@ class Syntax:
         return Reply(content.strip(), calls, thinking.strip(), text)
 
 
-COMPACT = Syntax("<call>", read_compact)
+COMPACT = Syntax("<call>", read_compact, "%s")
 NATIVE = {  # by a string that only this family's template holds
-    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "<tool_call|>", "<|channel>thought", "<channel|>"),
-    "<tool_call>": Syntax("<tool_call>", read_qwen, "</tool_call>"),
-    '"parameters": ': Syntax('{"name": ', read_llama),
+    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "call:%s", "<tool_call|>", "<|channel>thought", "<channel|>"),
+    "<tool_call>": Syntax("<tool_call>", read_qwen, '\n{"name": "%s', "</tool_call>"),
+    '"parameters": ': Syntax('{"name": ', read_llama, '"%s'),
 }
 
 

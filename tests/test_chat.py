@@ -113,6 +113,20 @@ def test_each_turn_is_the_inference_prompt_and_then_only_the_reply(chat):
     assert all(word in chat.tokenizer.decode(turns[1].tokens) for word in ("Look it up.", "Be brief.", "more rain"))
 
 
+def test_a_reply_that_was_cut_short_teaches_no_stop(chat):
+    whole, cut = (
+        chat.turns(conversation([*DIALOGUE[:-1], DIALOGUE[-1] | {"finish_reason": reason}], TOOLS))[-1]
+        for reason in ("stop", "length")
+    )
+    assert cut.targets == whole.targets[:-1]
+    assert [chat.read(turn.targets, has_tools=True).cut for turn in (whole, cut)] == [False, True]
+
+
+def test_a_call_starts_as_its_syntax_says(chat):
+    call = chat.tokenizer.decode(chat.turns(conversation(DIALOGUE, TOOLS))[0].targets)
+    assert chat.syntax.call + chat.syntax.naming % CALL["name"] in call
+
+
 def test_thoughts_are_learnt_but_never_said(chat):
     answer = {"role": "assistant", "content": "Two.", "reasoning_content": "One and one."}
     [turn] = chat.turns(conversation([DIALOGUE[1], answer]))

@@ -1,5 +1,6 @@
 """The quickstart never trains on what it tests, and its recipes fit together."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,12 @@ from recipe import Recipe
 
 
 def test_test_sentences_and_voices_are_kept_out_of_training():
-    trained = {chat[0]["content"] for chat in home.chats(home.practice, 3000) + home.chats(home.general, 500)}
-    tested = {chat[0]["content"] for kind in (home.command, home.general) for chat in home.chats(kind, 200, test=True)}
+    def cores(chats):
+        return {re.sub("please|hey|okay|[ ,.?]", "", chat[0]["content"].lower()) for chat in chats}
+
+    trained = cores(home.chats(home.practice, 3000) + home.chats(home.general, 500))
+    tested = cores(home.chats(home.command, 200, test=True) + home.unseen())
+    assert len(cores(home.unseen())) == 32
     assert len(tested) > 150 and not trained & tested
     training, test = ({voice.split("+")[-1] for voice in voices} for voices in quickstart.split_voices())
     assert len(training) > 50 and len(test) > 5 and not training & test
