@@ -39,7 +39,7 @@ def prepare(assistant: Assistant, body: dict) -> tuple[Job, bool]:
         assistant.engine.prompt(conversation, thinking),
         max_tokens=pick(body, "max_completion_tokens", max_tokens, (1, 2**31)),
         temperature=round(pick(body, "temperature", assistant.temperature, (0.0, 2.0)), 4),  # 1e-40 would overflow
-        tokens=assistant.engine.opening(must_call),
+        tokens=assistant.engine.opening(conversation.tools, must_call),
     )
     return job, bool(conversation.tools)
 
@@ -122,6 +122,7 @@ async def transcriptions(assistant: Assistant, request: web.Request) -> web.Stre
         raise InputError(f"the form is malformed ({error})") from None
     if not isinstance(upload := form.get("file"), web.FileField):
         raise InputError("send the audio as the file field of a multipart form")
+    pick(form, "stream", None, ["false"])
     kind = pick(form, "response_format", "json", ["json", "text"])
     job = await assistant.engine.transcriber(Clip(upload.file.read(), max_seconds=MAX_AUDIO_SECONDS))
     with assistant.engine.running(job, has_tools=False) as replies:

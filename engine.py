@@ -93,9 +93,11 @@ class Engine:
                 return prompt
         raise TooLong(f"the prompt does not fit in the context of {self.limit} tokens")
 
-    def opening(self, must_call: bool) -> list[int]:
-        """A model that has to call a tool is handed the first tokens of a call."""
-        return self.chat.encode(self.chat.syntax.call, []).targets if must_call else []
+    def opening(self, tools: list[dict], must_call: bool) -> list[int]:
+        """A model that has to call a tool is handed the first tokens of a call, and the name if there is no choice."""
+        syntax = self.chat.syntax
+        name = syntax.naming % self.chat.escape(tools[0]["function"]["name"]) if len(tools) == 1 else ""
+        return self.chat.encode(syntax.call + name, []).targets if must_call else []
 
     async def transcriber(self, clip: Clip) -> Job:
         prompt = await asyncio.to_thread(self.prompt, transcription(clip, None))

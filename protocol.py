@@ -16,12 +16,12 @@ import numpy as np
 import soundfile
 
 from config import InputError
-from conversation import expect, from_json, parse_tool
+from conversation import expect, from_json, parse_tool, shallow
 from engine import MAX_REPLY_TOKENS
 from tool_calls import write_tools
 
 MAX_AUDIO_SECONDS = 300
-MAX_JSON_DEPTH, MAX_JSON_VALUES = 64, 200_000
+MAX_JSON_VALUES = 200_000
 BOOLEAN = [False, True]
 EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh"]  # the first two mean no thinking
 SILENCE_MS = {"low": 1000, "medium": 500, "auto": 500, "high": 300}  # stands in for semantic_vad's eagerness
@@ -50,18 +50,14 @@ def new_id(kind: str) -> str:
 def read_json(data: bytes) -> dict:
     if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
         raise InputError(f"the JSON has more than {MAX_JSON_VALUES:,} commas and brackets")
-    level = [parsed := expect(from_json(data.decode(errors="replace")), dict, "the message")]
-    for _ in range(MAX_JSON_DEPTH):
-        values = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return parsed
-    raise InputError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep")
+    parsed = from_json(data.decode(errors="replace"), parse_constant=str)  # a bare NaN must not be echoed
+    return shallow(expect(parsed, dict, "the message"))
 
 
 def pick(source: Any, path: str, default: Any, allowed: type | list | tuple[float, float]) -> Any:
     """The value at a dotted path, unless it is missing or null. `allowed` is a type, the choices, or a range."""
     for key in path.split("."):
-        source = expect(source, dict, f"what holds {path}").get(key)
+        source = expect(source, dict, f"the parent of {key} in {path}").get(key)
         if source is None:
             return default
     if isinstance(allowed, type):
@@ -169,6 +165,8 @@ class Settings:
 
     def updated(self, new: dict) -> "Settings":
         """With the fields of a session.update, or those that one response.create overrides."""
+        if beta := new.keys() & {"input_audio_format", "output_audio_format", "turn_detection"}:
+            raise InputError(f"{min(beta)} is from the beta protocol; it now goes under audio.input or audio.output")
         unlimited = new.get("max_output_tokens") == "inf"
         lengths = (1, MAX_REPLY_TOKENS)
         settings = replace(

@@ -67,7 +67,7 @@ class Draft:
         """Fill `pieces`, and return the tool calls."""
         engine, voice, settings = self.assistant.engine, self.assistant.voice, self.settings
         tools, must_call = offered(settings.tools, settings.tool_choice)
-        self.job.prompt, self.job.tokens = await asyncio.to_thread(self.fit), engine.opening(must_call)
+        self.job.prompt, self.job.tokens = await asyncio.to_thread(self.fit), engine.opening(tools, must_call)
         aloud, said = settings.modality == "audio", 0
         with engine.running(self.job, has_tools=aloud or bool(tools)) as replies:  # even a stray call is never spoken
             async for reply, finished in replies:

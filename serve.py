@@ -76,6 +76,8 @@ class Gate:
             return await handler(request)
         except web.HTTPError as error:
             return failure(error.status, InputError(error.text))
+        except web.RequestPayloadError:
+            return failure(400, InputError("the body could not be decoded"))
         except TimeoutError:
             return failure(408, InputError(f"the request did not arrive within {completions.UPLOAD_S} s"))
         except Exception as error:

@@ -26,6 +26,7 @@ from protocol import Detection, Refusal, Settings, describe_error, new_id, pick,
 from response import Assistant, Draft, Response
 
 MIN_COMMIT_MS = 100
+MAX_ITEM_BYTES = 2**20  # it is echoed twice, and the queue of output is bounded
 LONGEST_DRAFT_MS = 30_000  # each pause encodes the whole turn again, which a monologue would make quadratic
 HOLD_S = 2.0  # how long a response waits for the rest of its tools' results
 
@@ -84,6 +85,8 @@ class Session:
                 self.truncate(self.history.find(event.get("item_id"), "truncate"), heard_ms)
             case "response.create":
                 self.request(pick(event, "response", {}, dict))
+            case "response.cancel" if self.held:
+                self.release()
             case "response.cancel":
                 if not self.response or event.get("response_id") not in (None, self.response.id):
                     raise Refusal("response_cancel_not_active", "Cancellation failed: no such response is active")
@@ -173,6 +176,8 @@ class Session:
 
     def create(self, source: dict, after: str | None) -> None:
         item = parse_item(source, self.settings.hears)
+        if len(json.dumps(item.wire)) > MAX_ITEM_BYTES:
+            raise InputError(f"an item may have {MAX_ITEM_BYTES >> 20} MiB of text")
         calls = [other.wire["call_id"] for other in self.history.items if other.kind == "function_call"]
         if item.kind == "function_call_output" and item.wire["call_id"] not in calls:
             raise Refusal("invalid_tool_call_id", "this output answers no call in the conversation; check its call_id")
@@ -233,9 +238,12 @@ class Session:
         aside = pick(options, "conversation", "auto", ["auto", "none"]) == "none"
         sources = pick(options, "input", None, list)
         items = None if sources is None else [self.referred(source) for source in sources]
+        ordinary = items is None and not aside
+        if self.held and not ordinary:
+            raise Refusal("conversation_already_has_active_response", "a response is waiting for its tools' results")
         self.release()
-        if self.history.awaits_results():  # some clients ask after every result, and mean one answer to them all
-            self.held = asyncio.get_running_loop().call_later(HOLD_S, self.respond, settings, metadata, items, aside)
+        if ordinary and self.history.awaits_results():  # some clients ask after every result, and mean one answer
+            self.held = asyncio.get_running_loop().call_later(HOLD_S, self.respond, settings, metadata)
         else:
             self.respond(settings, metadata, items, aside)
 

@@ -161,11 +161,25 @@ async def test_a_request_after_each_of_two_results_gets_one_answer(monkeypatch, 
 
 
 @asynchronous
+async def test_a_request_that_waits_for_results_can_be_cancelled(monkeypatch):
+    monkeypatch.setattr(session, "HOLD_S", 0.05)
+    caller = Caller(scripted(lambda prompt: 2 * CALL))
+    await caller.set(tools=[TIMER])
+    call = (await caller.ask("Two timers."))["output"][0]
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "ok"}
+    await caller.send("conversation.item.create", item=result)
+    await caller.send("response.create")
+    await caller.send("response.cancel")
+    await asyncio.sleep(0.1)
+    assert len(caller.all("response.created")) == 1 and not caller.all("error")
+
+
+@asynchronous
 async def test_tool_choice_hides_the_tools_or_starts_the_call():
     caller = Caller(scripted())
     await caller.set(tools=[TIMER, TIMER | {"name": "alarm"}])
     assert words(await caller.ask("Hi.", tool_choice="none")) == "Hello."
-    caller.engine.script = lambda _: "Hello!" + CALL.removeprefix("<call>")  # the first six tokens are not its own
+    caller.engine.script = lambda _: "Hello there" + CALL.removeprefix("<call>timer")  # eleven tokens are not its own
     response = await caller.ask("Hi.", tool_choice={"type": "function", "name": "timer"})
     assert [item["type"] for item in response["output"]] == ["function_call"]
     assert "alarm" not in caller.engine.prompt_text
@@ -394,6 +408,8 @@ BAD_SETTINGS = [
     {"output_modalities": ["audio", "text"]},
     {"max_output_tokens": 0},
     {"audio": []},
+    {"input_audio_format": "g711_ulaw"},
+    {"tools": [TIMER | {"parameters": {"properties": {"\ud800": {}}}}]},
     {"audio": {"input": {"format": {"type": "audio/pcm", "rate": 16000}}}},
     {"audio": {"input": {"turn_detection": {"threshold": float("nan")}}}},
     {"audio": {"input": {"turn_detection": "on"}}},
@@ -405,6 +421,8 @@ BAD_ITEMS = [
     {"type": "message", "role": "user", "content": [{"type": "audio", "path": "clip.wav"}]},
     {"type": "message", "role": "user", "content": [{"type": "input_audio", "audio": "AA=="}]},
     {"type": "function_call", "name": "timer", "arguments": "{"},
+    {"type": "function_call", "name": "timer", "arguments": '{"a":' * 900 + "1" + "}" * 900},
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a" * 2**21}]},
     {"type": "function_call_output", "call_id": "nobody", "output": "ok"},
 ]
 BAD_EVENTS = [
