@@ -6,6 +6,7 @@ the most particular to the most general, and each leaves words behind, which no 
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 from num2words import num2words
 
@@ -95,7 +96,7 @@ def one_of(names: dict) -> str:
 
 DAY, YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(1[1-9]\d\d|20\d\d)"
 MORE = r"(?![.,]?\d)"  # the number does not go on
-RULES: list[tuple[str, Callable[..., str]]] = [
+RULES: list[tuple[str, Any]] = [  # a pattern, and a function of its groups
     (rf"\b{YEAR}-(0[1-9]|1[0-2])-{DAY}\b", lambda year, month, day: date(month, day, year)),
     # 3/4/2025 is March here and April there, so it is read as it stands.
     (r"\b(\d\d?)/(\d\d?)/(\d{4}|\d\d)\b", lambda *fields: " ".join(number(str(int(f)), "year") for f in fields)),

@@ -55,7 +55,7 @@ QWEN = """
 {{- tools | tojson if tools }}
 {%- for m in messages -%}<|im_start|>{{ m.role ~ '\n' }}
   {%- if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
-  {%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+  {%- for c in m.tool_calls %}<tool_call>{{ '\n' ~ c.function | tojson ~ '\n' }}</tool_call>{% endfor %}<|im_end|>
 {%- endfor -%}
 {%- if add_generation_prompt %}<|im_start|>{{ 'assistant\n' }}{{ '<think></think>' if not enable_thinking }}{% endif %}"""
 LLAMA = """

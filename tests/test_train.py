@@ -83,7 +83,7 @@ def test_the_schedule_warms_up_and_decays_to_a_tenth():
 
 def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
     """The oracle takes each turn alone, unpacked, and divides once. Averaging by pack would give another loss."""
-    recipe = toy(model=store.Parts(str(whole / "model")), steps=1, packs_per_step=3, clip_norm=0.01)
+    recipe = toy(model=store.Parts(str(whole / "model")), steps=1, packs_per_step=4, clip_norm=0.01)
     student, frozen = (store.load(whole / "model", "fp32") for _ in range(2))
     parameters = [*student.decoder.requires_grad_().parameters(), *student.projector.requires_grad_().parameters()]
 
@@ -102,7 +102,7 @@ def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
                 total += source.kl * F.kl_div(log_q, log_p, reduction="sum", log_target=True)
         return total
 
-    packs = next(batches(Mixture(recipe.sources, Chat(student), recipe.seed, 256, 3), {}, 0, 1)).packs
+    packs = next(batches(Mixture(recipe.sources, Chat(student), recipe.seed, 256, 4), {}, 0, 1)).packs
     sums = torch.stack([sum(map(example_loss, pack.examples)) for pack in packs])
     counts = torch.tensor([len(pack.targets) for pack in packs])
     loss = sums.sum() / counts.sum()
