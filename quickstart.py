@@ -9,8 +9,10 @@ import json
 import random
 import time
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -149,7 +151,8 @@ def prepare(out: Path) -> None:
         print("1/5: writing dialogues and voicing them")
         make_data(out / "data")
     print("2/5: aligning the projector with the decoder's words")
-    align(recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned")
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # only a process that ends gives all its memory back
+        apart.submit(align, recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned").result()
     print("3/5: stage one, the projector")
     train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")
 
