@@ -52,13 +52,12 @@ def passes(recipe: Recipe) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure for a GPU that we know; otherwise the rate of a large matmul, measured now."""
+    """The data sheet's figure for a GPU that we know; otherwise the rate of a large matmul, measured while all is idle."""
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]
     x = torch.ones([4096 if name else 1024] * 2, device=device, dtype=dtype)
-    # The best lap, since the next batch is being read on the same cores.
-    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, timer=now, repeat=8, number=1))
+    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, timer=now, repeat=20, number=1))
 
 
 def read(out: Path) -> Iterator[dict]:

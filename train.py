@@ -112,13 +112,13 @@ def loop(student: Student, teacher: Teacher, mixture: Mixture, out: Path) -> str
     """Train from the latest checkpoint to the last step. If the run must end sooner, every student returns why."""
     model, optimizer, recipe, cluster = student.model, student.optimizer, student.recipe, student.cluster
     start, lanes = checkpoint.resume(out, model, optimizer, cluster)
-    stream = batches(mixture, lanes, cluster.student, cluster.students)
-    batch = next(stream)
-    if trouble := cluster.trouble(batch.error):
-        return trouble
-    teacher.ask(batch)
-
     with closing(metrics.Log(out, recipe, model, cluster, start)) as log:
+        stream = batches(mixture, lanes, cluster.student, cluster.students)
+        batch = next(stream)
+        if trouble := cluster.trouble(batch.error):
+            return trouble
+        teacher.ask(batch)
+
         for step in range(start + 1, recipe.steps + 1):
             upcoming, arrived = next(stream), now()
             answers = teacher.collect()  # for this batch
