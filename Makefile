@@ -16,7 +16,7 @@ ablation: .venv/core
 barista: .venv/core
 	$(if $(DATA),$(BIN)/python data.py $(DATA))
 	$(BIN)/python examples/barista.py runs/barista
-	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.75 1.1 --recogniser None
+	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.9 1.6 --recogniser None
 	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned
 	$(BIN)/python train.py recipes/barista-2.toml --out runs/barista
 ifeq ($(DATA),)
