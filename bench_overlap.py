@@ -3,6 +3,7 @@
 One student and one teacher run train.py's own loop under torchrun, on the CPU, with one core each. Stretches of steps
 with lookahead take turns with stretches in which the student waits for each answer at once, so both meet the same
 machine. `hidden` is the time that lookahead takes off a step, over the time that waiting for the teacher adds to it.
+Every stretch gets the same batches, made beforehand, or the loader would work for free while the student waits.
 The timeline goes to runs/overlap.png.
 """
 
@@ -13,15 +14,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import metrics
 import teacher
 import train
-from data import Batch, Source
+from data import Batch, Source, batches
 from recipe import Recipe, read_recipe
 
 STRETCH, STRETCHES = 6, 14
@@ -61,7 +63,11 @@ def rank(out: Path) -> None:
         if not looks_ahead(len(spans.get("update", [])) + 1):
             self.drain()
 
+    def same_batches(*args: Any) -> Iterator[Batch]:
+        return cycle(list(islice(batches(*args), STRETCH)))
+
     teacher.RemoteTeacher.ask = ask  # type: ignore[method-assign]
+    train.batches = same_batches  # type: ignore[assignment]
     for owner, name in (teacher, "read"), (train.Student, "backward"), (train.Student, "update"):
         setattr(owner, name, timed(name, getattr(owner, name)))
     train.train(recipe(), out, teachers=1)
