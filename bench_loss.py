@@ -50,9 +50,9 @@ def cases(device: torch.device) -> list[Case]:
             replace(large, supervised=0.15),
             replace(large, softcap=30),
         ]
-    small, large = Case(8192, 64, 4096, torch.float32, headline=False), Case(512, 576, 49152, torch.float32)
+    small, large = Case(8192, 64, 4096, torch.float32, headline=False), Case(1024, 576, 49152, torch.float32)
     native = [replace(large, dtype=torch.bfloat16)] if torch.cpu._is_avx512_bf16_supported() else []
-    return [small, replace(small, supervised=0.15), large, replace(large, N=1024, supervised=0.15), *native]
+    return [small, replace(small, supervised=0.15), large, replace(large, supervised=0.15), *native]
 
 
 @dataclass

@@ -25,7 +25,7 @@ from torch import Tensor
 
 # A chunk is big enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
 GPU_CHUNK_ROWS = 2048
-CPU_CHUNK_ROWS = 256
+CPU_CHUNK_ROWS = 512
 CPU_TILE_WORDS = 2048  # A CPU takes the head in tiles too, so that casts and temporaries stay in its cache.
 BLOCK_LOGITS = 2**19  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
 
