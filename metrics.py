@@ -52,7 +52,7 @@ def passes(recipe: Recipe) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure for a GPU that we know; otherwise the rate of a large matmul, measured while all is idle."""
+    """The data sheet's figure for a GPU that we know; otherwise a large matmul's rate, so call it while idle."""
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]

@@ -8,7 +8,8 @@ import asyncio
 import base64
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 
 from engine import Engine, Job, TooLong
@@ -35,6 +36,19 @@ class Assistant:
     drafts: bool = True  # whether to work during pauses
 
 
+def launch(work: Coroutine) -> asyncio.Task:
+    """A cancelled task keeps its frames, and so a KV cache, until it is asked how it ended. So ask at once."""
+
+    def ask(task: asyncio.Task) -> None:
+        with suppress(asyncio.CancelledError):
+            if task.cancelled():
+                task.result()
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(ask)
+    return task
+
+
 class Draft:
     def __init__(self, assistant: Assistant, context: Context, items: list[Item], settings: Settings) -> None:
         self.assistant, self.items, self.settings = assistant, list(items), settings
@@ -42,7 +56,7 @@ class Draft:
         self.job = Job([], context, settings.max_tokens, assistant.temperature)
         self.forgotten: list[Item] = []
         self.pieces: asyncio.Queue[tuple[str, bytes] | None] = asyncio.Queue()  # text and its sound, then None
-        self.task = asyncio.create_task(self.write())
+        self.task = launch(self.write())
         self.task.add_done_callback(lambda _: self.pieces.put_nowait(None))
 
     def answers(self, items: list[Item], settings: Settings) -> bool:
@@ -90,7 +104,7 @@ class Response:
         self.message: Item | None = None  # while it is open
         self.playing_until = 0.0
         self.emit("response.created", response=self.describe("in_progress", None))
-        self.task = asyncio.create_task(self.deliver())
+        self.task = launch(self.deliver())
 
     async def deliver(self) -> None:
         try:

@@ -26,7 +26,7 @@ from config import InputError, cli, located
 from engine import Engine, Job, prepack
 from listener import load_silero
 from protocol import PCM, Refusal, describe_error
-from response import Assistant
+from response import Assistant, launch
 from session import Session
 from voice import Voice
 
@@ -111,7 +111,7 @@ async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResp
     socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False)
     await socket.prepare(request)
     outbox = Outbox(request)
-    session, sender = Session(assistant, outbox.put), asyncio.create_task(outbox.drain(socket))
+    session, sender = Session(assistant, outbox.put), launch(outbox.drain(socket))
     try:
         async for message in socket:
             if message.type != WSMsgType.ERROR:
@@ -120,6 +120,8 @@ async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResp
     finally:
         session.close()
         sender.cancel()
+        outbox.queue = asyncio.Queue()
+        await socket.close()  # or its heartbeat's timer holds the buffers of a client that vanished
     return socket
 
 

@@ -23,7 +23,7 @@ from generate import Context
 from history import History, Item, parse_item, spoken_item
 from listener import Listener
 from protocol import Detection, Refusal, Settings, describe_error, new_id, pick, read_json
-from response import Assistant, Draft, Response
+from response import Assistant, Draft, Response, launch
 
 MIN_COMMIT_MS = 100
 MAX_ITEM_BYTES = 2**20  # it is echoed twice, and the queue of output is bounded
@@ -190,7 +190,7 @@ class Session:
         if item.clips and self.settings.transcribes:
             self.untranscribed = [other for other in [*self.untranscribed, item] if other in self.history.items]
             if self.transcriber is None or self.transcriber.done():
-                self.transcriber = asyncio.create_task(self.transcribe_all())
+                self.transcriber = launch(self.transcribe_all())
 
     def settled(self, item: Item) -> Item:
         """A reply that is being cut or deleted has no reason to go on."""

@@ -42,7 +42,7 @@ from conversation import parse
 from engine import Engine
 from generate import generate
 from protocol import PCM
-from response import Assistant
+from response import Assistant, Draft
 from serve import Gate, serving
 from session import Session
 from voice import Voice
@@ -290,9 +290,12 @@ async def test_many_turns_leave_nothing_behind_and_nothing_crosses_over():
             await asyncio.gather(never_read(client), *(call(client, f"§{i}x{j}") for j in range(4)))
             await eventually(lambda: gate.inside == 0 and assistant.engine.worker.done())
             sizes.append(psutil.Process().memory_info().rss / 2**20)
+        # A draft holds a KV cache, which must not wait for the garbage collector.
+        assert not [thing for thing in gc.get_objects() if type(thing) is Draft and thing.assistant is assistant]
         gc.collect()
         sessions = [thing for thing in gc.get_objects() if type(thing) is Session and thing.assistant is assistant]
-        assert not sessions and not assistant.engine.jobs
+        sockets = [thing for thing in gc.get_objects() if type(thing) is aiohttp.web.WebSocketResponse]
+        assert not sessions and not assistant.engine.jobs and len(sockets) < 4
     print(
         f"{20 * rounds} turns; MiB in memory after each tenth:",
         *map(round, sizes[rounds // 10 :: max(1, rounds // 10)]),
