@@ -34,7 +34,7 @@ from eval import evaluate
 from generate import generate
 from recipe import Recipe
 from survey import measure
-from synth import Steps, synthesise
+from synth import Steps, leave_with_parent, synthesise
 from train import train
 
 HERE, OUT = Path(__file__).parent, Path("runs/quickstart")
@@ -151,7 +151,8 @@ def prepare(out: Path) -> None:
         print("1/5: writing dialogues and voicing them")
         make_data(out / "data")
     print("2/5: aligning the projector with the decoder's words")
-    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # only a process that ends gives all its memory back
+    # Only a process that ends gives all its memory back.
+    with ProcessPoolExecutor(1, get_context("spawn"), leave_with_parent) as apart:
         apart.submit(align, recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned").result()
     print("3/5: stage one, the projector")
     train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")

@@ -158,14 +158,20 @@ def is_recorded(source: Conversation) -> bool:
     return bool(turns) and all(any(part["type"] == "audio" for part in turn) for turn in turns)
 
 
-def start_worker() -> None:
-    def leave_with_parent() -> None:
+def leave_with_parent() -> None:
+    """A pool's worker would otherwise outlive a parent that is killed."""
+
+    def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def start_worker() -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=leave_with_parent, daemon=True).start()
+    leave_with_parent()
 
 
 def in_order(function: Callable[..., Outcome], jobs: Iterable[tuple], workers: int) -> Iterator[Outcome]:
