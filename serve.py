@@ -89,9 +89,10 @@ class Gate:
 class Outbox:
     """A session never waits for its client. One that has stopped reading is cut off instead."""
 
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, socket: web.WebSocketResponse) -> None:
         self.request, self.queued_bytes = request, 0
         self.queue: asyncio.Queue[str] = asyncio.Queue()
+        self.sender = launch(self.drain(socket))
 
     def put(self, event: str) -> None:
         if self.queued_bytes <= MAX_QUEUED_BYTES:
@@ -106,12 +107,17 @@ class Outbox:
                 self.queued_bytes -= len(event)
                 await socket.send_str(event)
 
+    def close(self) -> None:
+        """Stop sending, and let go of what was never read."""
+        self.sender.cancel()
+        self.queue = asyncio.Queue()
+
 
 async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResponse:
     socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False)
     await socket.prepare(request)
-    outbox = Outbox(request)
-    session, sender = Session(assistant, outbox.put), launch(outbox.drain(socket))
+    outbox = Outbox(request, socket)
+    session = Session(assistant, outbox.put)
     try:
         async for message in socket:
             if message.type != WSMsgType.ERROR:
@@ -119,8 +125,7 @@ async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResp
                 await asyncio.sleep(0)  # a client that floods us gets its turn like any other
     finally:
         session.close()
-        sender.cancel()
-        outbox.queue = asyncio.Queue()
+        outbox.close()
         await socket.close()  # or its heartbeat's timer holds the buffers of a client that vanished
     return socket
 
