@@ -4,13 +4,16 @@ BIN := .venv/bin
 # Human speech to score on, or for an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
 DATA ?=
 
-.PHONY: quickstart barista an4 ablation test lint gpu-check
+.PHONY: quickstart barista an4 ablation voila test lint gpu-check
 
 quickstart: .venv/core
 	$(BIN)/python quickstart.py $(if $(DATA),--data $(DATA))
 
 ablation: .venv/core
 	$(BIN)/python ablation.py $(if $(DATA),--data $(DATA))
+
+voila: .venv/synth
+	$(BIN)/python voila_quickstart.py $(if $(DATA),--data $(DATA))
 
 # docs/your-agent.md explains each line.
 barista: .venv/core

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 COMMANDS = ["quickstart", "ablation", "align", "train", "generate", "eval", "data", "synth", "serve", "store", "bench"]
+COMMANDS += ["voila_quickstart", "encode", "speaker", "speak", "voila_eval", "train_codec"]
 
 
 def main() -> None:

@@ -4,6 +4,11 @@ Every run starts from the quickstart's stage-one model and takes the same number
 coefficients differ. Each is scored on what it gained, spoken tool calls, and on how far it drifted on text.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("ablation")
+
 import json
 import shutil
 from dataclasses import replace

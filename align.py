@@ -9,6 +9,11 @@ the audio tokens, with a space for the tokens between words. The decoder can the
 Shapes: T audio tokens, W distinct text tokens in the transcripts, S frames, C encoder width, D decoder width.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("align")
+
 import json
 import random
 import re
@@ -22,9 +27,10 @@ from tqdm import trange
 
 import store
 from chat import Chat
-from config import InputError, check_fresh, cli, located, read_toml, stamps
+from config import InputError, check_fresh, cli, differ, located, read_toml, stamps
 from data import Mixture, Source
 from model import SpeechModel
+from parts import Parts, assemble
 
 SHARPNESS = 20  # turns cosines into logits
 MAX_CACHE_BYTES = 8 * 2**30
@@ -34,7 +40,7 @@ MAX_CACHE_BYTES = 8 * 2**30
 class Alignment:
     """A recipe for this file."""
 
-    model: store.Parts
+    model: Parts
     sources: list[Source]
     clips: int  # how many to draw and encode; an augmented source gives a new disguise each time round
     steps: int
@@ -157,11 +163,11 @@ def align(recipe: Alignment, out: Path) -> None:
     if out.exists():
         config = out / "config.json"
         made = json.loads(config.read_bytes()).get("alignment", {}) if config.exists() else {}
-        if made.get("recipe") != asdict(recipe):
+        if differ(made.get("recipe"), asdict(recipe)):
             raise InputError(f"{out} holds other work; choose another --out, or remove it")
         check_fresh(out, made["inputs"])
         return print(f"{out} is finished already")
-    blueprint, (device, dtype) = store.assemble(recipe.model, recipe.seed), store.hardware()
+    blueprint, (device, dtype) = assemble(recipe.model, recipe.seed), store.hardware()
     model = blueprint.skeleton().to(dtype).requires_grad_(False)
     model.projector.float()
     blueprint.fill(model, device)

@@ -15,7 +15,7 @@ Shapes: T tokens, H query heads, G key and value heads, R = H / G, C channels in
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +40,13 @@ class Sight(NamedTuple):
     def oldest(self, position: int) -> int:
         """The first position that is still in the window of `position`."""
         return max(0, position + 1 - self.window) if self.window else 0
+
+
+class View(Protocol):
+    positions: Tensor
+
+    def attention(self, sights: list[Sight]) -> list[Attend]:
+        """One function for each layer."""
 
 
 class Mask:
@@ -76,7 +83,7 @@ class Packed:
     images: Tensor | None = None  # the number of the image that a token belongs to, or -1
 
     def attention(self, sights: list[Sight]) -> list[Attend]:
-        """One function for each layer. Layers of a kind share theirs, with its mask."""
+        """Layers of a kind share their function, with its mask."""
         kinds = {}
         for sight in dict.fromkeys(sights):
             mask = Mask(sight, self.positions, self.ends, self.images)
@@ -201,9 +208,9 @@ class Cached:
         return [partial(self.attend, layer, sight, masks[sight]) for layer, sight in enumerate(sights)]
 
     def mask(self, sight: Sight, b: int) -> Tensor | None:
-        """(new tokens * R, K). A single new token needs none: it sees all that is in its window."""
+        """(new tokens * R, K). A single token needs none, and nor does a plain causal beginning."""
         span = self.spans[b]
-        if len(span) == 1:
+        if len(span) == 1 or not (span.start or sight.oldest(span.stop - 1) or self.images is not None):
             return None
         index = torch.arange(span.stop, device=self.positions.device)
         images = None if self.images is None else F.pad(self.images.split(self.counts)[b], (span.start, 0), value=-1)
@@ -217,5 +224,12 @@ class Cached:
         for sequence, span, mask, query, pair in zip(self.caches, self.spans, masks, queries, pairs):
             store = sequence.write(layer, span.start, pair)
             keys, values = store[:, :, sight.oldest(span.start) : span.stop].chunk(2)
-            outs.append(F.scaled_dot_product_attention(query, keys, values, mask, scale=sight.scale))
+            if mask is None and len(span) > 1:  # told that it is causal, the kernel skips half of the work
+                heads = query.unflatten(2, (-1, sight.group)).transpose(2, 3).flatten(1, 2)
+                out = F.scaled_dot_product_attention(
+                    heads, keys, values, None, 0, True, scale=sight.scale, enable_gqa=True
+                )
+                outs.append(out.unflatten(1, (-1, sight.group)).transpose(2, 3).flatten(2, 3))
+            else:
+                outs.append(F.scaled_dot_product_attention(query, keys, values, mask, scale=sight.scale))
         return unfold(torch.cat(outs, 2)[0], sight.group)

@@ -41,29 +41,37 @@ class Clip:
 
     @functools.cached_property
     def waveform(self) -> np.ndarray:
+        return self.at(RATE)
+
+    def at(self, rate: int) -> np.ndarray:
         if isinstance(self.source, np.ndarray):
-            return self.source.astype(np.float32, copy=False)
-        return read(self.source, self.offset, self.duration, self.max_seconds)
+            return resample(self.source.astype(np.float32, copy=False), RATE, rate)
+        return read(self.source, self.offset, self.duration, self.max_seconds, rate)
 
 
 def read(
-    source: Path | bytes, offset: float = 0.0, duration: float | None = None, max_seconds: float = MAX_SECONDS
+    source: Path | bytes,
+    offset: float = 0.0,
+    duration: float | None = None,
+    max_seconds: float = MAX_SECONDS,
+    to_rate: int = RATE,
+    stereo: bool = False,
 ) -> np.ndarray:
-    """Decode `duration` seconds from `offset` on, whatever the format, rate and number of channels."""
+    """Decode `duration` seconds from `offset` on, whatever the format and rate: (N,), or with `stereo` (N, 2)."""
     import av
     import soundfile
 
     name = source if isinstance(source, Path) else "the audio"
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{name} not found")
-    pieces, rate, count = [np.zeros(0, np.float32)], RATE, 0
+    pieces, rate, count = [], RATE, 0
     try:
         with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
             decode = decode_big_endian if file.read(4) == b"RIFX" else decode_any
             file.seek(0)
             with closing(decode(file, offset)) as blocks:
                 for block, rate in blocks:
-                    pieces.append(block.mean(1, dtype=np.float32))
+                    pieces.append(block.astype(np.float32) if stereo else block.mean(1, dtype=np.float32))
                     count += len(block)
                     if count > min(math.inf if duration is None else duration, max_seconds) * rate:
                         break
@@ -77,11 +85,13 @@ def read(
         raise InputError(f"{name} holds no sound" + (f" after {offset:g} s" if offset else ""))
     if duration is not None and seconds < duration - 0.5:  # more than rounding explains
         raise InputError(f"{name} ends at {offset + seconds:.2f} s, before offset + duration = {offset + duration:g} s")
+    if stereo and (channels := {piece.shape[1] for piece in pieces} - {2}):
+        raise InputError(f"{name} has {min(channels)} channel(s), and must be stereo, with one speaker on each side")
     samples = np.concatenate(pieces)[: round(seconds * rate)]
     if not (np.abs(samples) <= 2**31).all():
         raise InputError(f"{name} is corrupt: some samples are not finite, or are far too large")
-    waveform = resample(samples, rate, RATE)
-    return waveform if len(waveform) else np.zeros(1, np.float32)
+    waveform = resample(samples, rate, to_rate)
+    return waveform if len(waveform) else np.zeros_like(samples[:1])
 
 
 def decode_any(file: BinaryIO, offset: float) -> Blocks:
@@ -120,10 +130,10 @@ def decode_big_endian(file: BinaryIO, offset: float) -> Blocks:
             yield block, sound.samplerate
 
 
-def write(path: Path, waveform: np.ndarray) -> None:
+def write(path: Path, waveform: np.ndarray, rate: int = RATE) -> None:
     import soundfile
 
-    soundfile.write(path, waveform.clip(-1, 1), RATE)
+    soundfile.write(path, waveform.clip(-1, 1), rate)
 
 
 def resample(waveform: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:

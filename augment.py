@@ -10,13 +10,18 @@ import numpy as np
 
 from audio import RATE, resample
 
+GARBLED = 0.03, 0.15, 0.15, 0.15  # by level
+
 
 def disguise(waveform: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     speech = resample(waveform, RATE * np.exp(rng.uniform(-0.14, 0.14)), RATE)  # played faster, a throat sounds smaller
-    level = np.sqrt(np.mean(speech**2))
     before, after = (rng.uniform(0, 2.0 if rng.random() < 0.06 else 0.25, 2) * RATE).astype(int)
-    length = before + len(speech) + after
+    return record(speech, rng, before, after)
 
+
+def record(speech: np.ndarray, rng: np.random.Generator, before: int = 0, after: int = 0) -> np.ndarray:
+    """Through a room and a microphone, which is on for some samples `before` and `after`. No word moves in time."""
+    level, length = np.sqrt(np.mean(speech**2)), before + len(speech) + after
     size = -(-(length + RATE // 2) // 8192) * 8192  # a size that the FFT likes, with room for the echo
     spectrum = np.fft.rfft(np.pad(speech, (before, 0)), size)
     if rng.random() < 0.4:
@@ -58,3 +63,10 @@ def microphone(size: int, rng: np.random.Generator) -> np.ndarray:
     hertz = np.fft.rfftfreq(size, 1 / RATE)
     gain = np.interp(hertz, np.geomspace(80, RATE / 2, 9), decibels(rng.normal(0, 5, 9)))
     return gain * (np.interp(hertz, [3600, 4000], [1, 0]) if rng.random() < 1 / 3 else 1)
+
+
+def garble(codes: list[list[int]], rng: np.random.Generator) -> list[list[int]]:
+    """For Voila, whose sound is encoded once: some codes give way to those of other frames of the clip."""
+    wrong = rng.random((len(codes), 4)) < GARBLED
+    others = np.where(wrong, rng.integers(len(codes), size=wrong.shape), np.arange(len(codes))[:, None])
+    return [[codes[other][level] for level, other in enumerate(frame)] for frame in others.tolist()]

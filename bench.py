@@ -4,6 +4,11 @@ A benchmark's `run()` returns rows with `case`, `peer`, `speedup` (the peer's ti
 target is stated for this row) and any columns of its own. A limit that nothing can beat has the peer "floor".
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("bench")
+
 import importlib
 import json as jsonlib
 from pathlib import Path
@@ -45,20 +50,23 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def main(names: list[str], /, json: Path | None = None, plot: Path | None = None) -> None:
+def main(names: list[str], /, json: Path | None = None, plot: Path | None = None, data: Path | None = None) -> None:
     """Time our code beside its peers, on the GPU if there is one.
 
     Args:
         names: The benchmarks to run: NAME for each bench_NAME.py, such as loss.
         json: Also write the rows to this file.
         plot: Also draw the headline rows in this picture.
+        data: For transcribe: a corpus of your own to time as well.
     """
     known = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
     if not names or not set(names) <= set(known):
         raise InputError(f"name one or more of these benchmarks: {', '.join(known)}")
     for path in filter(None, (json, plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    rows = [row for name in names for row in importlib.import_module(f"bench_{name}").run()]
+    rows = []
+    for name in names:
+        rows += importlib.import_module(f"bench_{name}").run(*[data] * (name == "transcribe"))
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads{gpu}\n\n{table(rows)}")
     if json:

@@ -23,7 +23,8 @@ import store
 import tts
 import weights
 from config import InputError
-from engine import Engine, Job, prepack
+from engine import Engine, Job
+from fuse import fuse
 from generate import common_length
 from model import Slot, SpeechModel, Token
 from protocol import PCM, Detection
@@ -58,7 +59,7 @@ class Cascade(Engine):
         self.processor = transformers.AutoProcessor.from_pretrained(ears)
         self.whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(ears, dtype=dtype).to(model.device)
         with tempfile.TemporaryDirectory() as folder:
-            store.export_backbone(name, llm := Path(folder, "llm"))
+            store.main(name, llm := Path(folder, "llm"))
             self.llm = transformers.AutoModelForCausalLM.from_pretrained(llm, dtype=dtype).to(model.device)
         self.heard: dict[object, list[int]] = {}
         self.cache, self.cached = transformers.DynamicCache(), list[Token]()
@@ -156,7 +157,7 @@ def summary(seconds: list[float], prefix: str = "") -> dict:
 
 
 async def measure(name: str) -> list[dict]:
-    model, voice, rows = prepack(store.load(name)), Voice(serve.VOICE), list[dict]()
+    model, voice, rows = fuse(store.load(name)), Voice(serve.VOICE), list[dict]()
     sounds = {kind: [tts.speak(text, voice.name, rate=PCM.rate) for text in texts] for kind, texts in REQUESTS.items()}
     sides = [
         Assistant("ours", Engine(model, serve.CONTEXT_TOKENS), voice, lead_s=np.inf),

@@ -45,6 +45,8 @@ def refuse(message: str) -> NoReturn:
 class Chat:
     def __init__(self, model: SpeechModel) -> None:
         self.model, self.tokenizer = model, model.tokenizer
+        if model.config["model_type"] == "voila":
+            raise InputError("this is a Voila model: it runs under speak.py, voila_eval.py and serve.py")
         if not self.tokenizer.template:
             raise InputError("the checkpoint has no chat template: use its instruction-tuned version")
         self.syntax = syntax_of(self.tokenizer.template)
@@ -126,6 +128,8 @@ class Chat:
     def span(self, part: dict) -> list[Token]:
         if part["type"] == "audio":
             return self.model.slots(part["clip"])
+        if part["type"] == "codes":
+            raise InputError("codes are for a Voila model; this one needs the sound itself")
         slots, config = self.model.slots(part["picture"]), self.model.config["text_config"]
         return [config["boi_token_id"], *slots, config["eoi_token_id"]]
 

@@ -1,7 +1,7 @@
 """A run's folder, and how a run picks up again after a kill at any moment.
 
     run.json          the recipe and its inputs' stamps, so that a different run is never written over this one
-    checkpoint-N/     the trained weights, AdamW's moments and the data's position after step N
+    checkpoint-N/     the trained weights, the optimizer's moments and the data's position after step N
     model/            the result; once it is there the run is finished
 
 A checkpoint is written under another name and then renamed, and only then is the one before it removed. Each
@@ -21,16 +21,14 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
-from torch.optim import Optimizer
 
-from config import InputError, check_fresh, replacing, stamps
+from config import InputError, check_fresh, differ, replacing, stamps
 from model import SpeechModel
+from optimizer import Optimizer
 from parallel import Cluster, stays_whole
 from recipe import Recipe
 from store import FORMAT_VERSION
 from weights import local
-
-MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 @contextmanager
@@ -43,7 +41,7 @@ def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
         except (FileNotFoundError, ValueError):
             raise InputError(f"{out} holds {work[0].name}, but no run.json of ours; choose another --out") from None
         inputs = theirs.pop("inputs", {})
-        changed = [f"{key} was {theirs[key]}, not {ours.get(key)}" for key in theirs if theirs[key] != ours.get(key)]
+        changed = [f"{key} was {was}, not {ours.get(key)}" for key, was in theirs.items() if differ(was, ours.get(key))]
         if changed:
             raise InputError(f"{out} holds a different run ({changed[0]}); choose another --out")
         if (out / "model").exists():  # until then, a corpus may be corrected
@@ -74,15 +72,11 @@ def remove(folders: list[Path]) -> None:
         shutil.rmtree(folder)
 
 
-def tensors(model: SpeechModel, optimizer: Optimizer) -> dict[str, Tensor]:
-    """All that a run changes. The other weights are still where it first read them."""
-    found = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.requires_grad or name.startswith("encoder.layer_norm."):  # which was fitted to the data
-            found[name] = tensor.detach()
-        if tensor.requires_grad:
-            found |= {f"{name}.{moment}": optimizer.state[tensor][moment] for moment in MOMENTS}
-    return found
+def tensors(model: SpeechModel, optimizer: Optimizer, step: int) -> dict[str, Tensor]:
+    """All that a run changes, which includes the norm that was fitted to the data. The rest is still where it was."""
+    found = model.state_dict(keep_vars=True).items()
+    changed = {name: x.detach() for name, x in found if x.requires_grad or name.startswith("encoder.layer_norm.")}
+    return changed | optimizer.moments(step)
 
 
 def checksum(state: dict[str, Tensor], cluster: Cluster) -> int:
@@ -114,7 +108,7 @@ def transfer(state: dict[str, Tensor], folder: Path, cluster: Cluster, write: bo
 
 def save(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster, step: int, lanes: dict) -> None:
     """`lanes` is where this rank's data stood after the last batch trained on, not after the last one fetched."""
-    scratch, state = out / ".partial-checkpoint", tensors(model, optimizer)
+    scratch, state = out / ".partial-checkpoint", tensors(model, optimizer, step)
     if cluster.rank == 0:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -137,10 +131,7 @@ def resume(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster
         return 0, {}
     try:
         progress = json.loads((folders[-1] / "progress.json").read_bytes())
-        for parameter in (p for p in model.parameters() if p.requires_grad):
-            step = torch.tensor(float(progress["step"]), device=cluster.device)
-            optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-        state = tensors(model, optimizer)
+        state = tensors(model, optimizer, progress["step"])
         transfer(state, folders[-1], cluster, write=False)
         if checksum(state, cluster) != progress["checksum"]:  # torch does not notice if a student's file is missing
             raise ValueError("its tensors are not those that were saved")

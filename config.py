@@ -48,6 +48,8 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     """Check `value` against the annotation `kind`, turning tables into dataclasses on the way."""
     if get_origin(kind) is list and isinstance(value, list):
         return [build(get_args(kind)[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
+    if isinstance(kind, UnionType) and dataclasses.is_dataclass(get_args(kind)[0]):  # an optional table
+        kind = get_args(kind)[0]
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
         fields = {field.name: field for field in dataclasses.fields(kind)}
         prefix = key and f"{key}."
@@ -64,6 +66,13 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     if type(value) not in allowed:
         raise InputError(f"{key} must be {getattr(kind, '__name__', kind)}, not {value!r}")
     return value
+
+
+def differ(was: object, now: object) -> bool:
+    """A setting that is left out is the same as one that is None."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        return any(differ(was.get(key), now.get(key)) for key in was | now)
+    return was != now
 
 
 def stamps(paths: Iterable[str | None]) -> dict[str, int]:

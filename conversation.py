@@ -4,7 +4,7 @@ A part {"type": "audio", "path": ..., "text": ...} is the paper's pair of views 
 hears the clip and the teacher reads the text. People write chats in many dialects. After `parse` there is one:
 
     content      always a list of {"type": "text", "text"}, {"type": "audio", "clip", "text"} and
-                 {"type": "image", "picture"}
+                 {"type": "image", "picture"}; for Voila, audio may have "starts", and becomes {"type": "codes"}
     assistant    may have reasoning_content, a weight of 0 (do not learn this turn), a finish_reason of "length"
                  (do not learn to stop here), and
                  tool_calls: [{"id", "type", "function": {"name", "arguments": dict}}]
@@ -28,7 +28,7 @@ from config import InputError, located
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-TRANSCRIBE = "Transcribe: "
+TRANSCRIBE, SAY = "Transcribe: ", "Say: "
 ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 MAX_PIXELS, MAX_JSON_DEPTH = 50_000_000, 64
@@ -140,6 +140,8 @@ def parse_part(part: Any, folder: Path | None) -> dict:
     match part:
         case {"type": "text" | "input_text" | "output_text", "text": text}:
             return {"type": "text", "text": expect(text, str, "text")}
+        case {"type": "codes", "codes": [*_]}:  # voila_chat.py checks it, since only a model knows its codec
+            return dict(part)
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             clip = Clip(from_base64(data))
         case {"type": "audio", "path": str(place)} | {"type": "audio_url", "audio_url": {"url": str(place)}}:
@@ -155,7 +157,15 @@ def parse_part(part: Any, folder: Path | None) -> dict:
                 "input_audio with base64 data, or image_url with a data: URL"
             )
     said = None if part.get("text") is None else expect(part["text"], str, "an audio part's text")
-    return {"type": "audio", "clip": clip, "text": said}
+    timed = {"starts": word_starts(part["starts"], said)} if part.get("starts") is not None else {}
+    return {"type": "audio", "clip": clip, "text": said} | timed
+
+
+def word_starts(value: Any, text: str | None) -> list[float]:
+    starts, words = [seconds(start, "each of starts") for start in expect(value, list, "starts")], (text or "").split()
+    if len(starts) != len(words) or starts != sorted(starts):
+        raise InputError(f"starts must hold one time for each of the text's {len(words)} words, in order")
+    return starts
 
 
 def stretch(source: Path | bytes, row: dict) -> Clip:

@@ -7,6 +7,11 @@ of every source. Ranks divide the lanes among themselves. So a step holds the sa
 48 GPUs, each rank reads only its own audio, and a lane's position is a few integers.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("survey")
+
 import hashlib
 import math
 import random
@@ -19,13 +24,15 @@ from typing import Any
 import numpy as np
 
 from audio import RATE, Clip
-from augment import disguise
+from augment import disguise, garble
 from chat import Chat, Turn
+from codec import FRAME_SECONDS
 from config import InputError, cli, located
 from conversation import Conversation
 from corpora import open_corpus
 from packing import Layout, Tree
 from toy import ToyCorpus
+from voila_chat import VoilaChat
 
 POOL = 96  # how many examples a lane holds in hand, to find some that share a prefix or fill the end of a pack
 
@@ -69,9 +76,12 @@ class Example:
             raise InputError("there is no assistant message to learn from")
 
 
-def make_example(chat: Chat, conversation: Conversation, source: int = 0, distilled: bool = False) -> Example:
+def make_example(
+    chat: Chat | VoilaChat, conversation: Conversation, source: int = 0, distilled: bool = False
+) -> Example:
     with located(conversation.where):
         seconds = sum(len(part["clip"].waveform) for part in conversation.parts("audio")) / RATE
+        seconds += sum(len(part["codes"]) for part in conversation.parts("codes")) * FRAME_SECONDS
         text_view = chat.turns(conversation, text_view=True) if distilled else []
         return Example(source, chat.turns(conversation), text_view, seconds)
 
@@ -118,7 +128,9 @@ def shuffled(index: int, size: int, key: str) -> int:
 class Mixture:
     """The sources, each an endless series of shuffled epochs."""
 
-    def __init__(self, sources: list[Source], chat: Chat, seed: int, pack_tokens: int = 1024, lanes: int = 1) -> None:
+    def __init__(
+        self, sources: list[Source], chat: Chat | VoilaChat, seed: int, pack_tokens: int = 1024, lanes: int = 1
+    ) -> None:
         self.sources, self.chat, self.seed, self.pack_tokens, self.lanes = sources, chat, seed, pack_tokens, lanes
         self.corpora = [source.open() for source in sources]
 
@@ -131,6 +143,9 @@ class Mixture:
             with located(conversation.where):
                 for part in conversation.parts("audio"):
                     part["clip"] = Clip(disguise(part["clip"].waveform, rng))
+                for part in (part for m in conversation.messages if m["role"] == "user" for part in m["content"]):
+                    if part["type"] == "codes":
+                        part["codes"] = garble(part["codes"], rng)
         return conversation
 
     def example(self, source: int, draw: int) -> Example:
@@ -171,15 +186,20 @@ class Lane:
             while len(self.pool) < POOL:
                 self.draw()
             room = size - len(tree)
-            costs = {key: len(example.tree) - tree.overlap(example.tree) for key, example in self.pool.items()}
-            fitting = [key for key, cost in costs.items() if cost <= room]
+            costs: dict[tuple[int, int], int] = {}  # of those that fit, oldest first
+            for key, example in self.pool.items():
+                if (cost := len(example.tree) - tree.overlap(example.tree)) <= room:
+                    costs[key] = cost
+                    if len(costs) == 1 and cost <= size // 3 and room >= 2.5 * cost:
+                        break  # the oldest will do, so the rest need not be priced
+            fitting = list(costs)
             # A copy of an example adds no tokens, so a tiny corpus would never fill a pack.
             if not fitting or len(examples) >= size // 4 + 1:
                 return make_pack(examples)
             # One that brings a long prefix of its own does better to wait for a pack of its kind.
             key = next((key for key in fitting if examples and costs[key] <= size // 3), fitting[0])
             if examples and room < 2.5 * costs[key]:
-                key = best_finish({key: costs[key] for key in fitting}, room)
+                key = best_finish(costs, room)
             examples.append(self.pool.pop(key))
             tree.add(examples[-1].audio_view)
 

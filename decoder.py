@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from architecture import DecoderConfig, LayerConfig
-from attention import Attend, Cached, Packed, Sight
+from attention import Attend, Packed, Sight, View
 from layers import MLP, RMSNorm, linear, rotate
 from moe import Experts, Router
 
@@ -29,10 +29,12 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(C, config.eps) if config.qk_norm else nn.Identity()
         self.v_norm = RMSNorm(C, config.eps, elementwise_affine=False) if config.sandwich else nn.Identity()
 
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        k = self.k_proj(x)
+        return self.q_proj(x), k, k if self.v_proj is None else self.v_proj(x)
+
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = (len(x), -1, self.head_dim)
-        q, k = self.q_proj(x).view(heads), self.k_proj(x).view(heads)
-        v = k if self.v_proj is None else self.v_proj(x).view(heads)
+        q, k, v = (rows.view(x.shape[0], -1, self.head_dim) for rows in self.project(x))
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
         return self.o_proj(attend(q, k, self.v_norm(v)).flatten(1))
 
@@ -105,8 +107,16 @@ class Decoder(nn.Module):
         """(V, D): the logits are `hidden @ head.T`, before any softcap."""
         return (self.embed_tokens if self.config.tied else self.lm_head).weight
 
+    def project(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, softcap = self.project(hidden).float(), self.config.softcap
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
+
     def embed(self, tokens: Tensor) -> Tensor:
-        embeds = self.embed_tokens(tokens)
+        """(T,) -> (T, D). With (T, n), as Voila has, each position is the mean of n embeddings."""
+        embeds = self.embed_tokens(tokens) if tokens.ndim == 1 else F.embedding_bag(tokens, self.embed_tokens.weight)
         if self.config.sandwich:
             # Gemma rounds the scale to the weights' dtype first: in bf16, the root of 2816 is 53.
             return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)
@@ -123,14 +133,14 @@ class Decoder(nn.Module):
         for layer in self.layers:
             layer.forward = torch.compile(layer.forward, dynamic=False)
 
-    def forward(self, embeds: Tensor, view: Packed | Cached) -> Tensor:
+    def forward(self, embeds: Tensor, view: View) -> Tensor:
         """(T, D) embeddings -> (T, D) hidden rows."""
         x = embeds
         if isinstance(view, Packed) and self.pack_tokens:
             extra = -len(x) % self.pack_tokens
             x, view = F.pad(x, (0, 0, 0, extra)), view.padded(extra)
         ropes = [layer.rope for layer in self.config.layers]
-        tables = {rope: rope.tables(view.positions) for rope in dict.fromkeys(ropes)}
+        tables = {rope: [table.to(x.dtype) for table in rope.tables(view.positions)] for rope in dict.fromkeys(ropes)}
         for layer, rope, attend in zip(self.layers, ropes, view.attention(self.sights)):
             x = layer(x, *tables[rope], attend)
         return self.norm(x[: len(embeds)])

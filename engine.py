@@ -12,43 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor, nn
-
 from audio import RATE, Clip
 from chat import Chat
 from config import InputError
 from conversation import Conversation, transcription
-from decoder import Attention
 from generate import Context, common_length, next_logits, sample
-from layers import MLP
 from model import Slot, SpeechModel, Token
 from tool_calls import Reply
 
 MAX_REPLY_TOKENS = 4096
 PREFILL_TOKENS = 512  # a long prompt is read in pieces, so that the other replies keep moving
 LONGEST_TOKEN = 16  # characters, on average: longer text is refused without being tokenised
-
-
-class Prepacked(nn.Module):
-    """A CPU rearranges a bf16 weight for every product, which is half of a decoding step. This does it once."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 1), linear.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
-
-
-def prepack(model: SpeechModel) -> SpeechModel:
-    """For serving only: the model can no longer be trained or saved."""
-    if model.device.type == "cpu" and model.decoder.head.dtype == torch.bfloat16:
-        for parent in list(model.decoder.modules()):
-            for name, child in parent.named_children():
-                if isinstance(parent, Attention | MLP) and isinstance(child, nn.Linear):
-                    setattr(parent, name, Prepacked(child))
-    return model
 
 
 class TooLong(InputError):

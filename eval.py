@@ -6,6 +6,11 @@
 The paper gives one number for each benchmark. Here each comes with an interval, and two runs with a paired test.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("eval")
+
 import hashlib
 import json as jsonlib
 import sys

@@ -20,9 +20,10 @@ import retention
 import scoring
 import store
 from config import InputError, located
-from engine import prepack
+from fuse import fuse
 from questions import Item
-from respondents import Respondent, cascade, files_digest, is_address, local, model_digest, remote, whisper
+from respondents import Respondent, cascade, files_digest, is_address, local, model_digest, remote, voila, whisper
+from speak import Talker
 from tool_calls import Reply
 
 Task = Literal["asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"]
@@ -104,6 +105,11 @@ class Exam:
             raise InputError("retention compares two models' logits, so it takes no address, and no --thinking")
         if self.cascade and self.task in ("calls", "retention"):
             raise InputError(f"the task {self.task} takes no --cascade")
+        unsuited = self.cascade or self.thinking or self.task in ("tools", "calls", "retention")
+        if unsuited and not is_address(self.model) and store.is_voila(self.model):
+            raise InputError(
+                "a Voila model has no tools, thoughts, cascade or backbone; voila_eval.py scores its calls"
+            )
         if self.task == "instructions":
             scoring.ifeval()  # if it is not installed, say so before any decoding
 
@@ -119,12 +125,13 @@ class Exam:
         is_remote = is_address(self.model)
         if self.task == "calls":
             ring = (
-                partial(calls.ring, self.model)
-                if is_remote
-                else partial(calls.ring_own, prepack(store.load(self.model)))
+                partial(calls.ring, self.model) if is_remote else partial(calls.ring_own, fuse(store.load(self.model)))
             )
             style = self.voice, self.max_tokens, self.thinking
             return lambda items: [asyncio.run(ring(item.questions[0], *style)) for item in items]
+        if not is_remote and store.is_voila(self.model):
+            ears = None if self.task in ("asr", "translation") else whisper(store.SMALL_ENCODER, self.language)
+            return partial(ask_and_mark, self.task, partial(voila, Talker(self.model), ears), judge=self.judge)
         reply = partial(remote, self.model) if is_remote else partial(local, store.load(self.model))
         respond: Respondent = partial(reply, self.max_tokens, self.thinking)
         if self.cascade:

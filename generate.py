@@ -1,19 +1,24 @@
 """Get replies from a model: read the prompt in one pass, then add one token at a time.
 
 A `Context` remembers which tokens its KV cache holds. Give it any sequence and it computes only what is new,
-so one function serves for the prefill, for each decoding step, and for the next turn of a conversation.
+so one function serves for the prefill, for each decoding step, and for the next turn of a conversation. That is the
+plain way, and the server's. A batch that starts together takes its steps faster in lockstep.py.
 
 Shapes: B sequences, V vocabulary.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("generate")
+
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import audio
@@ -23,8 +28,12 @@ from audio import Clip
 from chat import Chat
 from config import InputError, cli, located
 from conversation import TRANSCRIBE, Conversation
+from fuse import fuse
+from lockstep import Lockstep
 from model import SpeechModel, Token
 from tool_calls import Reply
+
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 32_768}  # in one pass: enough to fill a GPU, or to stay in a CPU's cache
 
 
 @dataclass
@@ -43,19 +52,24 @@ def common_length(a: list[Token], b: list[Token]) -> int:
 
 
 @torch.inference_mode()
-def next_logits(model: SpeechModel, contexts: list[Context], sequences: list[list[Token]]) -> Tensor:
-    """(B, V): bring each context up to its sequence, and predict the token after it."""
+def advance(model: SpeechModel, contexts: list[Context], sequences: list[list[Token]]) -> Tensor:
+    """Bring each context up to its sequence, and return the last token's hidden row."""
     additions = []
     for context, sequence in zip(contexts, sequences):
         kept = min(common_length(context.tokens, sequence), len(sequence) - 1)
         context.cache.crop(kept)
         del context.tokens[kept:]
         additions.append(sequence[kept:])
-    logits = F.linear(model.extend([context.cache for context in contexts], additions), model.decoder.head).float()
+    hidden = model.extend([context.cache for context in contexts], additions)
     for context, addition in zip(contexts, additions):
         context.tokens += addition
-    softcap = model.decoder.config.softcap
-    return softcap * torch.tanh(logits / softcap) if softcap else logits
+    return hidden
+
+
+@torch.inference_mode()
+def next_logits(model: SpeechModel, contexts: list[Context], sequences: list[list[Token]]) -> Tensor:
+    """(B, V), for the token after each sequence."""
+    return model.decoder.logits(advance(model, contexts, sequences))
 
 
 def sample(logits: Tensor, temperature: float) -> list[int]:
@@ -65,23 +79,41 @@ def sample(logits: Tensor, temperature: float) -> list[int]:
 
 
 @torch.inference_mode()
+def prefill(model: SpeechModel, prompts: list[list[Token]], shared: Context) -> tuple[Tensor, list[KVCache]]:
+    """What the prompts have in common is computed once, in `shared`, and kept for the next batch."""
+    prefix = prompts[0][: min(common_length(prompts[0][:-1], prompt) for prompt in prompts)]
+    if len(prompts) > 1 and prefix:
+        advance(model, [shared], [prefix])
+    contexts = [shared.copy() for _ in prompts] if len(prompts) > 1 else [shared]
+    at_once = max(1, PREFILL_TOKENS[model.device.type] // (max(map(len, prompts)) - len(prefix)))
+    groups = [slice(start, start + at_once) for start in range(0, len(prompts), at_once)]
+    logits = torch.cat([next_logits(model, contexts[group], prompts[group]) for group in groups])
+    return logits, [context.cache for context in contexts]
+
+
+@torch.inference_mode()
+def decode(
+    model: SpeechModel, prompts: list[list[Token]], max_tokens: int, temperature: float, shared: Context
+) -> Iterator[dict[int, int]]:
+    """For each step, the new token of every reply that has not ended, by its prompt's number."""
+    logits, caches = prefill(model, prompts, shared)
+    limits = [min(max_tokens, model.decoder.config.max_position_embeddings - len(prompt)) for prompt in prompts]
+    batch, running = Lockstep(model.decoder, caches), list(range(len(prompts)))
+    del caches
+    for count in itertools.count(1):
+        new = dict(zip(running, sample(logits, temperature)))
+        yield new
+        running = [i for i, token in new.items() if token not in model.tokenizer.stops and count < limits[i]]
+        if not running:
+            return
+        logits = batch.step({i: new[i] for i in running})
+
+
 def complete(
     model: SpeechModel, prompts: list[list[Token]], max_tokens: int, temperature: float, shared: Context
 ) -> list[list[int]]:
-    """Decode a batch. What its prompts have in common is computed once, in `shared`, and kept for the next batch."""
-    prefix = prompts[0][: min(common_length(prompts[0], prompt) for prompt in prompts)]
-    if prefix:
-        next_logits(model, [shared], [prefix])
-    replies: list[list[int]] = [[] for _ in prompts]
-    running = {i: shared.copy() for i in range(len(prompts))}
-    while running:
-        logits = next_logits(model, list(running.values()), [prompts[i] + replies[i] for i in running])
-        for i, token in zip(list(running), sample(logits, temperature)):
-            replies[i].append(token)
-            room = model.decoder.config.max_position_embeddings - len(prompts[i])
-            if token in model.tokenizer.stops or len(replies[i]) >= min(max_tokens, room):
-                del running[i]
-    return replies
+    steps = list(decode(model, prompts, max_tokens, temperature, shared))
+    return [[step[i] for step in steps if i in step] for i in range(len(prompts))]
 
 
 def generate(
@@ -96,7 +128,7 @@ def generate(
     """The assistant's next message in each conversation, in order."""
     chat, shared, remaining = Chat(model), Context(), iter(conversations)
     limit = model.decoder.config.max_position_embeddings
-    while batch := list(islice(remaining, batch_size)):
+    while batch := list(itertools.islice(remaining, batch_size)):
         prompts = []
         for conversation in batch:
             with located(conversation.where):
@@ -134,7 +166,7 @@ def main(
     parts: list[dict] = [{"type": "text", "text": TRANSCRIBE if transcribe else prompt}]
     if clip:
         parts.append({"type": "audio", "clip": Clip(audio.read(clip))})
-    loaded = store.load(model)
+    loaded = fuse(store.load(model))
     tools = loaded.config.get("tools", []) if not transcribe else []
     asked = Conversation([{"role": "user", "content": parts}], tools)
     [reply] = generate(loaded, [asked], max_tokens, temperature, thinking)

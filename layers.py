@@ -42,7 +42,7 @@ class Rope:
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """(T, ...) -> cos and signed sin, each (T, 1, ..., C): one for all heads."""
         frequencies = 1 / self.theta ** (torch.arange(0, self.channels, 2, device=positions.device) / self.channels)
-        frequencies[int(self.turning * self.channels // 2) :] = 0
+        frequencies[int(self.turning * self.channels // 2) :].zero_()
         if self.stretch:
             # Pairs that made few turns over the old context slow down by `factor`; those that made many are kept.
             factor, low, high, context = self.stretch
@@ -64,5 +64,9 @@ class MLP(nn.Module):
         self.down_proj = project(inner, width)
         self.activation = ACTIVATIONS[activation]
 
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.gate_proj(x), self.up_proj(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.project(x)
+        return self.down_proj(self.activation(gate) * up)

@@ -4,7 +4,6 @@ Exposure (Apriel Voice, 4.4) is what the model was shown, repeats included, rath
 """
 
 import json
-import timeit
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +20,7 @@ from data import Pack
 from model import SpeechModel
 from parallel import Cluster
 from recipe import Recipe
-from timing import now
+from timing import matmul_flops, now
 
 # What is added up for each source. `tokens` counts each example as if alone, `packed` only what it added to a pack.
 COLUMNS = ["examples", "tokens", "packed", "loss_tokens", "audio_seconds", "ce", "kl"]
@@ -56,8 +55,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]
-    x = torch.ones([4096 if name else 1024] * 2, device=device, dtype=dtype)
-    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, timer=now, repeat=20, number=1))
+    return matmul_flops(device, dtype)
 
 
 def read(out: Path) -> Iterator[dict]:

@@ -35,7 +35,7 @@ class Slot(NamedTuple):
     size: int  # how many slots the clip or picture fills
 
 
-Token = int | Slot
+Token = int | tuple  # a text id, a Slot, or one of the kinds that voila.py adds
 
 
 class SpeechModel(nn.Module):
@@ -76,7 +76,7 @@ class SpeechModel(nn.Module):
 
     def embed(self, tokens: list[Token]) -> Tensor:
         """(T, D): look up the text ids, then overwrite each slot with its row of its clip or picture."""
-        embeds = self.decoder.embed(self.tensor([0 if isinstance(token, Slot) else token for token in tokens]))
+        embeds = self.decoder.embed(self.tensor([token if isinstance(token, int) else 0 for token in tokens]))
         slots = {i: token for i, token in enumerate(tokens) if isinstance(token, Slot)}
         sizes = {slot.media: slot.size for slot in slots.values()}
         clips = [media for media in sizes if isinstance(media, Clip)]

@@ -21,8 +21,9 @@ from architecture import DecoderConfig
 from config import InputError
 from losses import GPU_CHUNK_ROWS
 from model import SpeechModel
+from parts import Parts
 from recipe import Recipe, read_recipe
-from store import RELEASED, Blueprint, Parts
+from store import RELEASED, Blueprint, is_voila
 from tokenizer import byte_tokenizer
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -53,6 +54,8 @@ def part_config(part: str | dict | None) -> dict:
 
 
 def model_config(parts: Parts) -> dict:
+    if parts.voila or parts.path and Path(parts.path).exists() and is_voila(parts.path):
+        raise InputError("a dry run has no formulas for Voila's audio transformer; time a few steps with --steps")
     if not parts.path:
         sizes = {"text_config": part_config(parts.decoder), "audio_config": part_config(parts.encoder)}
         return RELEASED | sizes | {"hidden_size": parts.projector_width}

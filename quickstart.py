@@ -5,13 +5,18 @@
 Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("quickstart")
+
 import json
 import random
 import time
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -27,28 +32,21 @@ import tts
 from align import Alignment, align
 from audio import RATE, Clip
 from chat import as_message, question
-from config import cli, read_toml, replacing
+from config import cli, read_toml
 from conversation import Conversation, parse
 from corpora import open_corpus
 from eval import evaluate
 from generate import generate
+from pool import leave_with_parent
 from recipe import Recipe
 from survey import measure
-from synth import Steps, leave_with_parent, synthesise
+from synth import Steps, synthesise
+from tables import write_rows
 from train import train
 
-HERE, OUT = Path(__file__).parent, Path("runs/quickstart")
+HERE = Path(__file__).parent
+OUT = Path("runs/quickstart")
 COUNTS = {"commands": 2000, "digits": 1400, "amounts": 600, "small_talk": 200, "test": 120}
-
-
-def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Voices for training and for testing. One Piper voice and a tenth of espeak's variants are never trained on."""
-    espeak, (*piper, unheard) = tts.speakers("espeak"), tts.speakers("piper")
-    kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
-    test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
-    training = [voice for voice in espeak if voice not in test]
-    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
-    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 10))
 
 
 def whole_turn(text: str, rng: random.Random) -> list[str]:
@@ -71,11 +69,6 @@ def no_speech(rng: np.random.Generator) -> np.ndarray:
     )
 
 
-def write_rows(path: Path, rows: Iterable[dict]) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
 def transcripts(chats: list[list[dict]]) -> list[dict]:
     clips = [messages[0]["content"][0] for messages in chats]
     return [{"audio_filepath": clip["path"], "text": clip["text"].rstrip(".?!")} for clip in clips]
@@ -92,7 +85,7 @@ def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
 
 
 def make_data(data: Path) -> None:
-    training, unheard = split_voices()
+    training, unheard = tts.split_voices()
     kinds = {"commands": home.practice, "digits": home.digits, "amounts": home.amount, "small_talk": home.small_talk}
     written = [chat for name, kind in kinds.items() for chat in home.chats(kind, COUNTS[name])]
     spoken = iter(voice(written, data, "training", training))
@@ -130,14 +123,15 @@ def slow() -> bool:
     return store.hardware()[1] != torch.bfloat16
 
 
-def recipe_for(kind: type, name: str, out: Path) -> Any:
-    """One of recipes/, with its paths moved to `out`. A slow machine does half of it."""
+def recipe_for(kind: type, name: str, out: Path, usual: Path = OUT) -> Any:
+    """One of recipes/, with its paths moved from `usual` to `out`. A slow machine does half of it."""
 
     def moved(path: str) -> str:
-        return path.replace(OUT.as_posix(), out.as_posix(), 1)
+        return path.replace(usual.as_posix(), out.as_posix(), 1)
 
     recipe: Any = read_toml(kind, HERE / "recipes" / name)
-    for holder, key in [(recipe, "tools"), (recipe.model, "path"), *((source, "path") for source in recipe.sources)]:
+    holders = recipe, recipe.model, recipe.model.voila, *recipe.sources
+    for holder, key in product(holders, ("path", "tools", "voices", "words")):
         if getattr(holder, key, None):
             setattr(holder, key, moved(getattr(holder, key)))
     if slow():

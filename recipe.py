@@ -11,7 +11,9 @@ from config import InputError, located, read_toml
 from conversation import expect, parse_tool
 from data import Source
 from model import SpeechModel
-from store import Parts
+from parts import Parts
+
+TRAINABLE = "projector", "decoder", "audio_transformer", "voice_projector"  # the last two are Voila's
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Recipe:
     # Prefixes of the parameters that learn: ["projector"] is stage one, ["projector", "decoder"] stage two.
     train: list[str] = field(default_factory=lambda: ["projector"])
     projector_learning_rate: float | None = None  # if it differs from the decoder's
+    muon: bool = False  # for the matrices in a decoder's layers: from scratch, it learns far more from few examples
     warmup: float = 0.2  # of the steps
     final_rate: float = 0.1  # of the peak
     clip_norm: float = 1.0
@@ -49,8 +52,8 @@ class Recipe:
             raise InputError(f'precision must be "auto", "bf16" or "fp32", not {self.precision!r}')
         if not self.sources or len({source.name for source in self.sources}) < len(self.sources):
             raise InputError("a recipe needs at least one [[sources]], each with its own name")
-        if not self.train or not all(prefix.split(".")[0] in ("projector", "decoder") for prefix in self.train):
-            raise InputError(f'train must list "projector", "decoder" or parts of them, not {self.train}')
+        if not self.train or not all(prefix.split(".")[0] in TRAINABLE for prefix in self.train):
+            raise InputError(f"train must list {', '.join(TRAINABLE)} or parts of them, not {self.train}")
 
     @property
     def distils(self) -> bool:

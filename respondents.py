@@ -27,6 +27,7 @@ from conversation import TRANSCRIBE, Conversation, parse_call
 from generate import generate
 from model import SpeechModel
 from questions import as_text, text_of
+from speak import Talker
 from tool_calls import Reply
 
 Respondent = Callable[[list[Conversation]], list[Reply | InputError]]
@@ -64,6 +65,18 @@ def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conve
             return [error]
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
         return [reply for half in halves for reply in local(model, max_tokens, thinking, half)]
+
+
+def voila(talker: Talker, recognise: Recogniser | None, batch: list[Conversation]) -> list[Reply | InputError]:
+    """With a recogniser, Voila answers aloud, and its reply is what was heard of that (Voila, 4.2)."""
+    voice, replies = talker.voice(None) if recognise else None, list[Reply | InputError]()
+    for conversation in batch:
+        try:
+            [speech] = talker.reply([(conversation, voice)])
+            replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
+        except InputError as error:
+            replies.append(error)
+    return replies
 
 
 def remote(name: str, max_tokens: int, thinking: bool, batch: list[Conversation]) -> list[Reply | InputError]:
@@ -125,12 +138,14 @@ def whisper(name: str, language: str) -> Recogniser:
     try:
         import transformers
     except ImportError:
-        raise InputError("a cascade needs `pip install transformers`") from None
+        raise InputError("Whisper as a recogniser needs `pip install transformers`") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     (device, dtype), folder = store.hardware(), weights.fetch(name)
     if weights.read_config(folder).get("model_type") != "whisper":
-        raise InputError(f"--cascade takes a Whisper model, such as {store.SMALL_ENCODER}, and {name} is not one")
+        raise InputError(
+            f"the recogniser must be a Whisper model, such as {store.SMALL_ENCODER}, and {name} is not one"
+        )
     pipeline: Any = transformers.pipeline("automatic-speech-recognition", str(folder), device=device, dtype=dtype)
     languages = getattr(pipeline.model.generation_config, "lang_to_id", None)
     if f"<|{language}|>" not in (languages or ["<|en|>"]):

@@ -4,6 +4,11 @@ It speaks OpenAI's protocols, as the paper's server does, so existing voice clie
 that you visit can make your browser call a server on your own machine, so every request passes `Gate` first.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("serve")
+
 import asyncio
 import ipaddress
 import os
@@ -23,11 +28,14 @@ import completions
 import home
 import store
 from config import InputError, cli, located
-from engine import Engine, Job, prepack
+from duplex_session import DuplexSession, Host
+from engine import Engine, Job
+from fuse import fuse
 from listener import load_silero
 from protocol import PCM, Refusal, describe_error
 from response import Assistant, launch
 from session import Session
+from speak import Talker
 from voice import Voice
 
 QUICKSTART = "runs/quickstart/model"
@@ -113,11 +121,11 @@ class Outbox:
         self.queue = asyncio.Queue()
 
 
-async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResponse:
+async def realtime(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
     socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False)
     await socket.prepare(request)
     outbox = Outbox(request, socket)
-    session = Session(assistant, outbox.put)
+    session = DuplexSession(assistant, outbox.put) if isinstance(assistant, Host) else Session(assistant, outbox.put)
     try:
         async for message in socket:
             if message.type != WSMsgType.ERROR:
@@ -130,11 +138,15 @@ async def realtime(assistant: Assistant, request: web.Request) -> web.StreamResp
     return socket
 
 
-async def models(assistant: Assistant, request: web.Request) -> web.StreamResponse:
-    """Besides OpenAI's fields: the tools that the model was trained with, and things to say to it."""
-    tools = assistant.engine.model.config.get("tools", [])
+async def models(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
+    """Besides OpenAI's fields: the tools that the model was trained with and things to say to it, or Voila's voices."""
     model = {"id": assistant.name, "object": "model", "created": int(time.time()), "owned_by": "nanovoice"}
-    model |= {"tools": tools, "examples": home.EXAMPLES if tools == home.TOOLS else []}
+    if isinstance(assistant, Host):
+        voices = dict.fromkeys([assistant.voice, *assistant.talker.model.library.names()[:1000]])
+        model |= {"tools": [], "examples": [], "voices": list(voices)}
+    else:
+        tools = assistant.engine.model.config.get("tools", [])
+        model |= {"tools": tools, "examples": home.EXAMPLES if tools == home.TOOLS else []}
     return web.json_response({"object": "list", "data": [model]})
 
 
@@ -143,14 +155,17 @@ async def page(request: web.Request) -> web.StreamResponse:
 
 
 @asynccontextmanager
-async def serving(assistant: Assistant, gate: Gate, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[str]:
+async def serving(
+    assistant: Assistant | Host, gate: Gate, host: str = "127.0.0.1", port: int = 0
+) -> AsyncIterator[str]:
     """Serve while the block lasts, at the address that it is given."""
     app = web.Application(middlewares=[gate.admit], client_max_size=MAX_MESSAGE_BYTES)
     app.router.add_get("/", page)
     app.router.add_get("/v1/realtime", partial(realtime, assistant))
     app.router.add_get("/v1/models", partial(models, assistant))
-    app.router.add_post("/v1/chat/completions", partial(completions.chat, assistant))
-    app.router.add_post("/v1/audio/transcriptions", partial(completions.transcriptions, assistant))
+    if isinstance(assistant, Assistant):
+        app.router.add_post("/v1/chat/completions", partial(completions.chat, assistant))
+        app.router.add_post("/v1/audio/transcriptions", partial(completions.transcriptions, assistant))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)  # a client that leaves stops its job
     await runner.setup()
     try:
@@ -162,8 +177,10 @@ async def serving(assistant: Assistant, gate: Gate, host: str = "127.0.0.1", por
         await runner.cleanup()
 
 
-async def warm_up(assistant: Assistant) -> None:
+async def warm_up(assistant: Assistant | Host) -> None:
     """Load the voice and the detector and run the model once, so that the first caller waits for none of them."""
+    if isinstance(assistant, Host):
+        return await asyncio.get_running_loop().run_in_executor(assistant.thread, assistant.warm_up)
     load_silero()
     with located("--voice (espeak:en-us needs no download)"):
         await assistant.voice.say("Hello.", 1.0, PCM)
@@ -185,9 +202,9 @@ def main(
     port: int = 8000,
     api_key: str | None = None,
     names: tuple[str, ...] = (),
-    voice: str = VOICE,
+    voice: str | None = None,
     thinking: bool = False,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     context: int = CONTEXT_TOKENS,
     connections: int = 64,
 ) -> None:
@@ -199,9 +216,10 @@ def main(
         port: 0 takes any free one.
         api_key: What clients must send. NANOVOICE_API_KEY sets it too, and keeps it out of the process list.
         names: The host names by which clients reach this server, other than localhost.
-        voice: piper:NAME, espeak:ACCENT+VARIANT or openai:MODEL/VOICE@URL.
+        voice: piper:NAME, espeak:ACCENT+VARIANT or openai:MODEL/VOICE@URL; by default piper:en_US-ljspeech-medium.
+            For a Voila model, a name in MODEL/voices.
         thinking: Let a model that can think do so first, unless a client says otherwise.
-        temperature: 0 always takes the likeliest token.
+        temperature: 0, the default, always takes the likeliest token. For a Voila model it is that of the codes.
         context: The most tokens that a conversation keeps, if the model takes as many.
         connections: The most sockets and requests at once.
     """
@@ -210,12 +228,16 @@ def main(
         raise InputError(f"other machines can reach {host!r}, so set NANOVOICE_API_KEY or give an --api-key")
     if key and not re.fullmatch(r"[\w.~+-]+", key, re.ASCII):
         raise InputError("an API key may hold letters, digits and ._~+- only, so that a browser can send it")
-    if not (0 <= port < 2**16 and 0 <= temperature <= 2 and context >= 64 and connections >= 1):
+    if not (0 <= port < 2**16 and 0 <= (temperature or 0) <= 2 and context >= 64 and connections >= 1):
         raise InputError("--port is 0 to 65535, --temperature 0 to 2, --context 64 or more, --connections 1 or more")
     if model == QUICKSTART and not Path(model).is_dir():
         raise InputError(f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model")
-    engine = Engine(prepack(store.load(model)), context)
-    assistant = Assistant(Path(model).name, engine, Voice(voice), temperature, thinking)
+    assistant: Assistant | Host
+    if store.is_voila(model):
+        assistant = Host(Path(model).name, Talker(model), voice or "", temperature)
+    else:
+        engine = Engine(fuse(store.load(model)), context)
+        assistant = Assistant(Path(model).name, engine, Voice(voice or VOICE), temperature or 0.0, thinking)
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 
     async def run() -> None:

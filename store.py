@@ -5,6 +5,11 @@ disk and under the released Apriel Voice names. The modules are first made witho
 device, so that training can shard them before any weight is read.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("store")
+
 import json
 import shutil
 from collections.abc import Iterator
@@ -15,9 +20,10 @@ import torch
 from torch import Tensor
 
 import weights
-from config import InputError
+from config import InputError, cli
 from model import SpeechModel
-from tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
+from tokenizer import Tokenizer, read_tokenizer
+from voila import VOILA, VoilaModel
 
 SMALL_ENCODER, SMALL_DECODER = "openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
@@ -40,9 +46,12 @@ class Blueprint:
     config: dict
     tokenizer: Tokenizer
     tensors: dict[str, weights.Stored]
+    voices: Path = Path("voices")  # Voila's library
 
     def skeleton(self) -> SpeechModel:
         with torch.device("meta"):
+            if self.config["model_type"] == VOILA:
+                return VoilaModel(self.config, self.tokenizer, self.voices)
             return SpeechModel(self.config, self.tokenizer)
 
     def fill(self, model: SpeechModel, device: torch.device) -> SpeechModel:
@@ -66,6 +75,7 @@ def released_names(model: SpeechModel) -> Iterator[tuple[str, Tensor]]:
         "vision.": "language_model.model.",
         "decoder.lm_head.": "language_model.lm_head.",
         "decoder.": "language_model.model." + "language_model." * nested,
+        "": "",
     }
     for name, tensor in model.state_dict().items():
         ours = next(prefix for prefix in prefixes if name.startswith(prefix))
@@ -89,7 +99,7 @@ def open_model(name: str | Path) -> Blueprint:
     """A saved model or a bare text backbone, by folder or by Hugging Face name."""
     folder = weights.fetch(name)
     config = weights.read_config(folder)
-    if config.get("model_type") != RELEASED["model_type"]:
+    if config.get("model_type") not in (RELEASED["model_type"], VOILA):
         return Blueprint(
             RELEASED | {"text_config": config}, read_tokenizer(folder), open_part(folder, "", "language_model.")
         )
@@ -98,72 +108,19 @@ def open_model(name: str | Path) -> Blueprint:
         raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
     if config["projector_act"] != "swiglu":
         raise InputError(f"{name}: projector_act {config['projector_act']!r} is not implemented")
+    if config.get("codec") == "./codec":
+        config["codec"] = str(folder / "codec")
     # The layout lets a folder leave out its frozen parts, and name their repositories instead.
     text_id, audio_id = config.pop("text_model_id", None), config.pop("audio_model_id", None)
-    blueprint = Blueprint(config, read_tokenizer(folder), weights.open_tensors(folder))
+    blueprint = Blueprint(config, read_tokenizer(folder), weights.open_tensors(folder), folder / "voices")
     if text_id:
         backbone = open_model(text_id)
         config["text_config"], blueprint.tensors = backbone.config["text_config"], backbone.tensors | blueprint.tensors
     return with_encoder(blueprint, audio_id) if audio_id else blueprint
 
 
-@dataclass
-class Parts:
-    """A recipe's [model]: the `path` of a saved model, or the parts of a new one."""
-
-    path: str | None = None
-    encoder: str | dict | None = None  # a name or a folder; or a config.json as a table, for random weights
-    decoder: str | dict | None = None
-    projector_width: int = 4096
-    pad_short_clips: bool = False  # as the released model does: 3 s of silence before a clip of under 2 s
-    trim_silence: bool = False
-
-    def __post_init__(self) -> None:
-        if self.path and vars(self) != {key: getattr(Parts, key) for key in vars(self)} | {"path": self.path}:
-            raise InputError("model.path names a saved model, which brings its own settings: remove the others")
-        if not self.path and not (self.encoder and self.decoder):
-            raise InputError("[model] needs either a path, or an encoder and a decoder")
-        if self.projector_width < 2 or self.projector_width % 2:
-            raise InputError("model.projector_width must be even and positive: SwiGLU halves it")
-
-
-def assemble(parts: Parts, seed: int) -> Blueprint:
-    """Join an encoder and a backbone with a new projector. Every rank draws the same random weights."""
-    if parts.path:
-        return open_model(parts.path)
-    if isinstance(parts.decoder, str):
-        blueprint = open_model(parts.decoder)
-    else:
-        blueprint = Blueprint(RELEASED | {"text_config": parts.decoder}, byte_tokenizer(), {})
-    if isinstance(parts.encoder, str):
-        blueprint = with_encoder(blueprint, parts.encoder)
-    else:
-        blueprint.config["audio_config"] = parts.encoder
-    blueprint.config |= {
-        "hidden_size": parts.projector_width,
-        "pad_short_clips": parts.pad_short_clips,
-        "trim_silence": parts.trim_silence,
-        "audio_token_index": blueprint.tokenizer.controls[AUDIO],
-    }
-    model = blueprint.skeleton()
-    torch.manual_seed(seed)
-    if isinstance(parts.encoder, dict):
-        model.encoder = type(model.encoder)(parts.encoder)
-    if isinstance(parts.decoder, dict):
-        model.decoder = type(model.decoder)(model.decoder.config)
-        if model.sees:
-            model.vision = type(model.vision)(parts.decoder)
-    for layer in model.projector.to_empty(device="cpu").children():
-        if isinstance(layer, torch.nn.Linear | torch.nn.RMSNorm):
-            layer.reset_parameters()
-    blueprint.tensors |= {name: tensor for name, tensor in released_names(model) if not tensor.is_meta}
-
-    # Start the projector's output as loud as a word, so that the decoder takes it for one (ours).
-    table = next(name for name, _ in released_names(model) if name.endswith("embed_tokens.weight"))
-    model.decoder.embed_tokens = torch.nn.Embedding.from_pretrained(blueprint.tensors[table][:4096].float())
-    words = model.decoder.embed(torch.arange(model.decoder.embed_tokens.num_embeddings))
-    blueprint.tensors["multi_modal_projector.ln_post.weight"].fill_(words.square().mean().sqrt())
-    return blueprint
+def is_voila(name: str | Path) -> bool:
+    return weights.read_config(weights.fetch(name, ["config.json"])).get("model_type") == VOILA
 
 
 def hardware(precision: str = "auto") -> tuple[torch.device, torch.dtype]:
@@ -189,7 +146,12 @@ def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = Non
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     config, tensors = model.config, released_names(model)
-    if not model.hears:  # a bare backbone goes out as transformers would have saved it
+    if isinstance(model, VoilaModel):
+        shutil.copytree(model.library.folder, scratch / "voices")
+        if Path(config["codec"]).is_dir():  # one that was trained here travels with the model
+            shutil.copytree(config["codec"], scratch / "codec", ignore=shutil.ignore_patterns("*.flac", "*.jsonl"))
+            config = config | {"codec": "./codec"}
+    elif not model.hears:  # a bare backbone goes out as transformers would have saved it
         config, tensors = config["text_config"], ((name.removeprefix("language_model."), t) for name, t in tensors)
     weights.write(tensors, scratch)
     model.tokenizer.save(scratch)
@@ -197,12 +159,10 @@ def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = Non
     scratch.rename(folder)
 
 
-def export_backbone(model: str, out: Path, /) -> None:
+def main(model: str, out: Path, /) -> None:
     """Write a saved model's trained backbone, without its ears, as a folder that transformers loads."""
     save(open_model(model).backbone().build(torch.device("cpu"), torch.float32), out)
 
 
 if __name__ == "__main__":
-    from config import cli
-
-    cli(export_backbone)
+    cli(main)

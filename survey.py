@@ -14,6 +14,7 @@ from config import InputError, located
 from conversation import Conversation
 from corpora import open_corpus
 from model import Slot
+from parts import Parts, assemble
 
 
 def measure(conversation: Conversation) -> Counter:
@@ -29,6 +30,7 @@ def measure(conversation: Conversation) -> Counter:
                 "tool calls": sum(len(reply.get("tool_calls", [])) for reply in replies),
                 "images": len([part["picture"].image for part in conversation.parts("image")]),
                 "clips": len(clips),
+                "frames of codes": sum(len(part["codes"]) for part in conversation.parts("codes")),
                 "clips without text (CE only)": sum(part["text"] is None for part in clips),
                 "seconds of audio": sum(len(part["clip"].waveform) for part in clips) / RATE,
             }
@@ -60,8 +62,8 @@ def main(path: Path, /, show: int | None = None, model: str | None = None) -> No
     if show is not None:
         if not 1 <= show <= len(corpus):
             raise InputError(f"--show must be from 1 to {len(corpus)}")
-        parts = store.Parts(model) if model else store.Parts(None, store.SMALL_ENCODER, store.SMALL_DECODER)
-        chat, conversation = Chat(store.assemble(parts, seed=0).skeleton()), corpus[show - 1]
+        parts = Parts(model) if model else Parts(None, store.SMALL_ENCODER, store.SMALL_DECODER)
+        chat, conversation = Chat(assemble(parts, seed=0).skeleton()), corpus[show - 1]
         with located(conversation.where):
             print(f"Audio view, for the student (⟦loss⟧):\n\n{draw(chat, conversation, False)}", end="")
             if all(part["text"] is not None for part in conversation.parts("audio")):

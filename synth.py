@@ -9,25 +9,23 @@ with no `transformers`:
     synthesise(conversations, Path("speech"), Steps(voices=("espeak:en-us+f3", "piper"), recognise=None))
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("synth")
+
 import functools
 import hashlib
 import importlib.util
 import itertools
 import json
-import multiprocessing
-import os
 import random
 import re
-import signal
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 import export
@@ -42,6 +40,7 @@ from config import InputError, cli, located
 from conversation import TRANSCRIBE, Conversation, speech_task
 from corpora import Corpus, open_corpus
 from generate import generate
+from pool import cores, in_order
 
 VOICES = (*6 * ["espeak"], "piper:en_US-ljspeech-medium", "piper:en_US-john-medium")
 CONTINUE = "Continue this text in a sentence or two: "
@@ -158,39 +157,6 @@ def is_recorded(source: Conversation) -> bool:
     return bool(turns) and all(any(part["type"] == "audio" for part in turn) for turn in turns)
 
 
-def leave_with_parent() -> None:
-    """A pool's worker would otherwise outlive a parent that is killed."""
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def start_worker() -> None:
-    torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    leave_with_parent()
-
-
-def in_order(function: Callable[..., Outcome], jobs: Iterable[tuple], workers: int) -> Iterator[Outcome]:
-    """`starmap` on many processes, running only a little ahead of the reader, so that memory stays flat."""
-    if workers == 1:
-        yield from itertools.starmap(function, jobs)
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker)
-    pending: deque[Future] = deque()
-    try:
-        for job in jobs:
-            pending.append(pool.submit(function, *job))
-            if len(pending) > 16 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def continued(outcomes: Iterator[Outcome], backbone: str) -> Iterator[Outcome]:
     """Let the backbone write targets from the text view (4.1): a transcript is continued, an open chat answered."""
     model = store.load(backbone)
@@ -245,12 +211,11 @@ def synthesise(
         hello = steps.speak("Hello.", tts.speakers(name)[0], speed, pitch)
     if steps.recognise:
         steps.recognise(hello, "Hello.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Memory addresses differ from run to run, and a server may come back at another address.
     settings = {name: re.sub(r" at 0x\w+|@http[^']+", "", repr(value)) for name, value in vars(steps).items()}
     with export.opened(out, settings | {"input": fingerprint(sources), "backbone": str(backbone)}) as folder:
         jobs = ((read(sources, index), index, steps) for index in range(folder.done, len(sources)))
-        outcomes = in_order(process, jobs, workers or min(cores, (len(sources) - folder.done) // 16 + 1))
+        outcomes = in_order(process, jobs, workers or min(cores(), (len(sources) - folder.done) // 16 + 1))
         outcomes = continued(outcomes, backbone) if backbone else outcomes
         for outcome in (bar := tqdm(outcomes, "speaking", len(sources), initial=folder.done, mininterval=1)):
             if isinstance(outcome, InputError):

@@ -16,7 +16,7 @@ import mmap
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -249,3 +249,9 @@ def unpacked(path: Path, version: int, group: int) -> Any:
         return pyarrow.ipc.open_file(pyarrow.memory_map(str(cached(path, f"{group}.arrow", write))))
     write(memory := pyarrow.BufferOutputStream())
     return pyarrow.ipc.open_file(memory.getvalue())
+
+
+def write_rows(path: Path, rows: Iterable[dict]) -> None:
+    """As JSONL, all or nothing."""
+    with replacing(path) as scratch, scratch.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 
 import torch
@@ -31,6 +32,18 @@ def race(
                 call()
                 laps[name].append(now() - start)
     return {name: statistics.median(seconds[warmup:]) for name, seconds in laps.items()}
+
+
+def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a large matmul, so call it while idle."""
+    x = torch.randn([8192 if device.type == "cuda" else 1024] * 2, device=device, dtype=dtype)
+    return 2 * len(x) ** 3 / min(timeit.repeat(lambda: x @ x, timer=now, repeat=20, number=1))
+
+
+def bandwidth(device: torch.device) -> float:
+    """The bytes that can be read in a second, from far more memory than any cache holds."""
+    x = torch.rand(2**28, device=device)
+    return x.nbytes / min(timeit.repeat(x.sum, timer=now, repeat=5, number=1))
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:

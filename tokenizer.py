@@ -17,6 +17,7 @@ import tokenizers
 from config import InputError
 
 AUDIO = "<|audio|>"
+WORD = re.compile(r"[^\W\d_]+")
 FILES = [
     "tokenizer.json",
     "tokenizer.tiktoken",
@@ -92,9 +93,12 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise InputError(f"{folder}: the tokenizer's files are damaged ({error})") from None
 
 
-def byte_tokenizer() -> Tokenizer:
-    """259 tokens: every byte, and three controls."""
-    ranks = "".join(f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+def byte_tokenizer(words: str = "") -> Tokenizer:
+    """Every byte, three controls, and a token for each of `words` with the space before it."""
+    pieces = dict.fromkeys(
+        [*(bytes([byte]) for byte in range(256)), *(f" {word}".encode() for word in WORD.findall(words))]
+    )
+    ranks = "".join(f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(pieces))
     settings = {
         "control_tokens": ["<|im_start|>", "<|im_end|>", AUDIO],
         "eos_token": "<|im_end|>",

@@ -11,6 +11,11 @@ update does not depend on how the packs are dealt out. Start reading at `loop`.
 Shapes: N supervised rows of a pack, D decoder width.
 """
 
+if __name__ == "__main__":
+    import flags
+
+    flags.check("train")
+
 import math
 from contextlib import closing
 from pathlib import Path
@@ -28,20 +33,14 @@ from config import InputError, cli, located
 from data import Batch, Mixture, Pack, batches
 from losses import mixture_loss
 from model import SpeechModel
+from optimizer import Optimizer
 from parallel import Cluster
+from parts import assemble
 from recipe import Recipe, read_recipe, read_tools
 from teacher import Teacher, hire, teach
 from timing import now
-from weights import local
-
-
-def schedule(step: int, recipe: Recipe) -> float:
-    """The share of the peak learning rate at step 1, 2, ...: a linear warm-up, then half a cosine."""
-    warmup = recipe.warmup * recipe.steps
-    if step <= warmup:
-        return step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup) / (recipe.steps - warmup))) / 2
-    return recipe.final_rate + (1 - recipe.final_rate) * cosine
+from voila import VOILA, VoilaModel
+from voila_chat import VoilaChat
 
 
 class Student:
@@ -58,21 +57,17 @@ class Student:
             parallel.shard(model, cluster)
         self.model = blueprint.fill(model, cluster.device)  # only now are weights read, and only this rank's
 
-        peaks = {"decoder": recipe.learning_rate, "projector": recipe.projector_learning_rate or recipe.learning_rate}
-        groups = [
-            {"params": trained, "peak": peaks[name]}
-            for name, part in model.named_children()
-            if (trained := [parameter for parameter in part.parameters() if parameter.requires_grad])
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self.optimizer = Optimizer(model, recipe)
 
     def loss(self, pack: Pack, teacher: Teacher, answer: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
         """A pack's summed loss times `scale`, and its CE and KL by row. `answer` has only the distilled rows."""
         model, dtype, view = self.model, self.cluster.dtype, pack.audio_view
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            hidden = model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)].to(dtype)  # (N, D)
         coefficients = torch.tensor([(source.ce, source.kl) for source in self.recipe.sources], device=model.device)
         ce_weight, kl_weight = scale * coefficients[model.tensor(pack.sources)].T
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            hidden = model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)].to(dtype)  # (N, D)
+            if isinstance(model, VoilaModel):
+                return model.loss(hidden, pack.targets, ce_weight)
         teacher_hidden = answer.new_zeros(len(hidden), answer.shape[1])
         teacher_hidden[kl_weight > 0] = answer
         head, targets, softcap = model.decoder.head, model.tensor(pack.targets), model.decoder.config.softcap
@@ -89,23 +84,6 @@ class Student:
             losses.append(loss.item())
             tallies.append(metrics.tally(pack, ce, kl, len(self.recipe.sources)))
         return float(cluster.sum(sum(losses))) / cluster.students, torch.stack(tallies).sum(0)
-
-    def clip(self) -> float:
-        """Shorten the gradient to `clip_norm` at most, and return the length that it had."""
-        slices = [local(parameter.grad) for parameter in self.model.parameters() if parameter.grad is not None]
-        norm = math.sqrt(self.cluster.sum(torch.nn.utils.get_total_norm(slices).double() ** 2))
-        if norm > self.recipe.clip_norm:
-            for gradient in slices:
-                gradient *= self.recipe.clip_norm / norm
-        return norm
-
-    def update(self, share: float) -> float:
-        """One step of AdamW, at this share of the peak rates. Returns the decoder's rate, or else the projector's."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = share * group["peak"]
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return self.optimizer.param_groups[0]["lr"]
 
 
 def loop(student: Student, teacher: Teacher, mixture: Mixture, out: Path) -> str | None:
@@ -126,13 +104,13 @@ def loop(student: Student, teacher: Teacher, mixture: Mixture, out: Path) -> str
             waited = now() - arrived
 
             loss, tally = student.backward(batch, teacher, answers)
-            norm = student.clip()
+            norm = optimizer.clip(cluster)
             if not math.isfinite(loss + norm):
                 return (
                     f"step {step}: the loss ({loss:.3g}) or its gradient is not finite. The update was not applied, "
                     "and the last checkpoint is untouched. Try a lower learning_rate, with a new --out"
                 )
-            rate = student.update(schedule(step, recipe))
+            rate = optimizer.update(step)
             log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
 
             trouble = cluster.trouble(upcoming.error)  # a bad row ahead, or a signal to stop
@@ -161,8 +139,9 @@ def study(blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
     """A student rank's whole life: get ready, loop, and write the model. Returns what `loop` does."""
     tools = read_tools(Path(recipe.tools)) if recipe.tools else None
     student = Student(blueprint, recipe, cluster)
-    mixture = Mixture(recipe.sources, Chat(student.model), recipe.seed, recipe.pack_tokens, recipe.packs_per_step)
-    if not (recipe.model.path or checkpoint.saved(out)):
+    chat = VoilaChat(student.model) if isinstance(student.model, VoilaModel) else Chat(student.model)
+    mixture = Mixture(recipe.sources, chat, recipe.seed, recipe.pack_tokens, recipe.packs_per_step)
+    if recipe.model.encoder and not checkpoint.saved(out):
         standardise(student.model, mixture)
     teacher = hire(recipe, blueprint, student.model, cluster)
     with cluster.deferring_signals():
@@ -183,7 +162,9 @@ def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
     with parallel.join(*store.hardware(recipe.precision), teachers) as cluster, checkpoint.claim(out, recipe, cluster):
         if (out / "model").exists():
             return print(f"{out} is finished already")
-        blueprint = store.assemble(recipe.model, recipe.seed)
+        blueprint = assemble(recipe.model, recipe.seed)
+        if blueprint.config["model_type"] == VOILA and recipe.distils:
+            raise InputError("a text teacher cannot predict codes, so a Voila recipe's sources take no kl")
         if cluster.is_teacher:
             return teach(recipe, blueprint, cluster)
         trouble = study(blueprint, recipe, cluster, out)

@@ -10,6 +10,7 @@ Each engine loads once in a process and uses one thread, so a pool of processes 
 
 import ctypes
 import functools
+import itertools
 import json
 import math
 import re
@@ -25,6 +26,7 @@ from config import InputError
 
 ACCENTS = ("en-us", "en-us-nyc", "en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd", "en-029")
 EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # variants unlike a person talking
+COMMANDS = re.compile(r"[\x00-\x1f\[\]]")  # the engines take these for commands and phonemes
 PIPER_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 ESPEAK_LOCK = threading.Lock()  # the library keeps its voice and its output in globals
 
@@ -46,6 +48,16 @@ def speakers(name: str) -> list[str]:
     return [name]
 
 
+def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Voices for training and for testing. One Piper voice and a tenth of espeak's variants are never trained on."""
+    espeak, (*piper, unheard) = speakers("espeak"), speakers("piper")
+    kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
+    test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
+    training = [voice for voice in espeak if voice not in test]
+    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
+    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 10))
+
+
 def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: int = audio.RATE) -> np.ndarray:
     """`speed` and `pitch` multiply the voice's own. Text with nothing to say gives silence, perhaps of no length."""
     engine, _, name = voice.partition(":")
@@ -54,8 +66,7 @@ def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: i
         raise InputError(f"unknown voice {voice!r}; use espeak:ACCENT+VARIANT, piper:NAME or openai:MODEL/VOICE@URL")
     if not (0.25 <= speed <= 4 and 0.5 <= pitch <= 2):
         raise InputError(f"speed must be from 0.25 to 4 and pitch from 0.5 to 2, not {speed} and {pitch}")
-    text = re.sub(r"[\x00-\x1f\[\]]", " ", text)  # the engines take these for commands and phonemes
-    waveform, own_rate = engines[engine](text, name, speed, pitch)
+    waveform, own_rate = engines[engine](COMMANDS.sub(" ", text), name, speed, pitch)
     return audio.resample(waveform, own_rate, rate)
 
 
@@ -74,12 +85,30 @@ def load_espeak() -> tuple[ctypes.CDLL, int]:
     return library, library.espeak_Initialize(synchronous, 0, espeakng_loader.get_data_path().encode(), never_exit)
 
 
-def speak_espeak(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
-    pieces = []
+class Event(ctypes.Structure):
+    """espeak_EVENT. A list of them ends with a kind of 0; a kind of 1 is the start of a word."""
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
-    def collect(samples: int, count: int, events: int) -> int:
+    _fields_ = [
+        *((name, ctypes.c_int) for name in ("kind", "message", "character", "length", "milliseconds", "sample")),
+        ("user_data", ctypes.c_void_p),
+        ("id", ctypes.c_char * 8),
+    ]
+
+
+def speak_espeak(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
+    return espeak_timed(text, name, speed, pitch)[:2]
+
+
+def espeak_timed(text: str, name: str, speed: float = 1.0, pitch: float = 1.0) -> tuple[np.ndarray, float, list[float]]:
+    """The waveform, its rate, and the second at which each word of `text.split()` starts."""
+    pieces, reached = [], dict[int, float]()
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(Event))
+    def collect(samples: int, count: int, events: Any) -> int:
         pieces.append(ctypes.string_at(samples, 2 * count) if samples else b"")
+        for event in itertools.takewhile(lambda event: event.kind, map(events.__getitem__, itertools.count())):
+            if event.kind == 1 and event.character > max(reached, default=0):
+                reached[event.character] = event.milliseconds / 1000
         return 0
 
     accent, _, variant = name.partition("+")
@@ -92,9 +121,16 @@ def speak_espeak(text: str, name: str, speed: float, pitch: float) -> tuple[np.n
         library.espeak_SetSynthCallback(collect)
         library.espeak_SetParameter(words_a_minute, round(175 * speed), 0)
         library.espeak_SetParameter(base_pitch, round(50 + 49 * math.log2(pitch)), 0)
-        data = text.encode()
+        data = COMMANDS.sub(" ", text).encode()
         library.espeak_Synth(data, ctypes.c_size_t(len(data) + 1), 0, by_character, 0, utf8, None, None)
-    return np.frombuffer(b"".join(pieces), np.int16).astype(np.float32) / 2**15, rate
+    waveform = np.frombuffer(b"".join(pieces), np.int16).astype(np.float32) / 2**15
+    # It says "in the" as one word. The start of "the" is then guessed from its place among the letters.
+    firsts = [word.start() + 1 for word in re.finditer(r"\S+", text)]
+    return (
+        waveform,
+        rate,
+        np.interp(firsts, [*reached, len(text) + 1], [*reached.values(), len(waveform) / rate]).tolist(),
+    )
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from config import InputError
 
-MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", "model*.safetensors"
+MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", "model*.safetensors", "voices/*"
 SHARD_BYTES = 4 * 2**30
 Stored = Any  # a tensor, or a safetensors slice: index it to get rows
 

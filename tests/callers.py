@@ -12,10 +12,10 @@ import pydantic
 import torch
 from openai.types.realtime import RealtimeServerEvent
 
-import store
 import tts
 from engine import Engine
 from model import Slot
+from parts import Parts, assemble
 from protocol import PCM
 from response import Assistant
 from session import Session
@@ -45,7 +45,7 @@ def asynchronous(test):
 @functools.cache
 def tiny_model():
     recipe = tomllib.loads((Path(__file__).parents[1] / "recipes/toy.toml").read_text())
-    model = store.assemble(store.Parts(**recipe["model"]), seed=0).build(torch.device("cpu"), torch.float32)
+    model = assemble(Parts(**recipe["model"]), seed=0).build(torch.device("cpu"), torch.float32)
     for layer in model.decoder.layers:  # loud enough for the context to decide the reply
         layer.self_attn.o_proj.weight.mul_(20)
     return model

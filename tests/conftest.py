@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from parts import assemble
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -24,7 +26,6 @@ def shared():
 @pytest.fixture
 def toy():
     """The tiny random model of recipes/toy.toml, in fp32 on the CPU."""
-    import store
     from recipe import read_recipe
 
-    return store.assemble(read_recipe(ROOT / "recipes/toy.toml").model, 0).build(torch.device("cpu"), torch.float32)
+    return assemble(read_recipe(ROOT / "recipes/toy.toml").model, 0).build(torch.device("cpu"), torch.float32)

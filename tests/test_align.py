@@ -13,6 +13,7 @@ import toy
 from align import Alignment, Coarse, align, plain
 from config import InputError
 from data import Source
+from parts import assemble
 from recipe import read_recipe
 
 
@@ -37,7 +38,7 @@ def test_an_aligned_projector_spells_out_a_word_it_never_heard(tmp_path, monkeyp
     nearest = [token for token, _ in groupby(cosines.argmax(-1).tolist())]
     assert model.tokenizer.decode(nearest).replace(" ", "") == "hgfcba"
     assert cosines.max(-1).values.mean() > 0.7
-    untouched = store.assemble(parts, recipe.seed).build(*store.hardware())
+    untouched = assemble(parts, recipe.seed).build(*store.hardware())
     assert torch.equal(model.decoder.head, untouched.decoder.head.float())
 
     align(recipe, tmp_path / "model")  # the same again is no error

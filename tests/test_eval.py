@@ -31,6 +31,7 @@ from config import InputError
 from conversation import parse, transcription
 from corpora import open_corpus
 from engine import Engine
+from parts import Parts, assemble
 from questions import text_of
 from response import Assistant
 from tool_calls import Reply
@@ -339,8 +340,8 @@ def test_drift_is_the_kl_and_the_agreement_of_the_whole_logits(toy):
 
 def test_retention_sees_a_change_to_the_vision_tower_only_in_prompts_with_images(toy):
     gemma = backbones.config_json(backbones.reference("gemma4", vocab_size=263))
-    parts = store.Parts(encoder=toy.config["audio_config"], decoder=gemma, projector_width=16)
-    model = store.assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
+    parts = Parts(encoder=toy.config["audio_config"], decoder=gemma, projector_width=16)
+    model = assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
     store.save(model, Path("before"))
     for weight in model.vision.parameters():
         weight.neg_()

@@ -14,6 +14,7 @@ import store
 import weights
 from audio import RATE, Clip
 from config import InputError
+from parts import Parts, assemble
 from projector import Projector
 from tokenizer import byte_tokenizer
 
@@ -41,8 +42,8 @@ def test_log_mel_equals_whispers(bands):
 @pytest.mark.parametrize("seconds", [30, 2.34])
 @torch.no_grad()
 def test_encoder_equals_whispers_on_the_real_weights(toy, seconds):
-    parts = store.Parts(encoder=WHISPER, decoder=toy.config["text_config"])
-    ours = store.assemble(parts, 0).build(CPU, torch.float32).encoder
+    parts = Parts(encoder=WHISPER, decoder=toy.config["text_config"])
+    ours = assemble(parts, 0).build(CPU, torch.float32).encoder
     theirs = transformers.WhisperModel.from_pretrained(WHISPER, dtype=torch.float32).encoder
     waveform = torch.from_numpy(sound(seconds))
     frames = theirs.config.max_source_positions = round(seconds * 50)  # theirs runs only at its full length
@@ -96,8 +97,8 @@ def test_standardising_makes_every_channel_alike(toy):
 def with_backbone(family, folder):
     theirs = backbones.save(family, folder, vocab_size=262)
     byte_tokenizer().save(folder)
-    parts = store.Parts(encoder=TINY_ENCODER, decoder=str(folder), projector_width=10)
-    return store.assemble(parts, 0).build(CPU, torch.float32), theirs
+    parts = Parts(encoder=TINY_ENCODER, decoder=str(folder), projector_width=10)
+    return assemble(parts, 0).build(CPU, torch.float32), theirs
 
 
 @pytest.mark.parametrize("family", backbones.FAMILIES)
@@ -112,7 +113,7 @@ def test_a_saved_model_has_the_released_layout_and_loads_back(family, tmp_path, 
     assert {name for name in files if name.startswith("language")} == {f"language_model.{name}" for name in original}
     torch.testing.assert_close(store.load(tmp_path / "model", "fp32").cpu().state_dict(), model.state_dict())
 
-    store.export_backbone(str(tmp_path / "model"), tmp_path / "text")
+    store.main(str(tmp_path / "model"), tmp_path / "text")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "text")
     torch.testing.assert_close(again.state_dict(), theirs.state_dict())
 

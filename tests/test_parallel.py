@@ -35,6 +35,7 @@ import parallel
 import store
 from chat import Chat
 from data import Mixture, Source, batches
+from parts import Parts, assemble
 
 TOY, GEMMA = toy(), toy("toy-gemma")
 SHORT = toy(steps=6, save_every=2)
@@ -65,7 +66,7 @@ def recipes(folder):
             )
             question = {"role": "user", "content": [{"type": "image", "path": f"{i}.png"}]}
             print(json.dumps({"messages": [question, {"role": "assistant", "content": f"noise {i}"}]}), file=file)
-    saved = store.Parts(str(run(toy(steps=1), folder / "earlier") / "model"))
+    saved = Parts(str(run(toy(steps=1), folder / "earlier") / "model"))
     untied = replace(TOY.model, decoder=TOY.model.decoder | {"tie_word_embeddings": False})
     return {
         "toy": TOY,
@@ -198,7 +199,7 @@ def test_six_students_and_two_teachers_give_the_losses_of_one_process(alone, tmp
 
 
 def test_a_rank_with_only_text_keeps_step_with_one_that_has_audio(alone, two, three):
-    chat = Chat(store.assemble(SPARSE.model, 0).skeleton())
+    chat = Chat(assemble(SPARSE.model, 0).skeleton())
     stream = batches(Mixture(SPARSE.sources, chat, SPARSE.seed, SPARSE.pack_tokens, 2), {}, 0, 1)
     steps = [next(stream).packs for _ in range(SPARSE.steps)]
     assert {True, False} in [{any(example.seconds for example in pack.examples) for pack in packs} for packs in steps]

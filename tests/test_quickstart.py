@@ -10,6 +10,7 @@ from conftest import ROOT
 
 import home
 import quickstart
+import tts
 from align import Alignment
 from config import read_toml
 from conversation import parse
@@ -24,7 +25,7 @@ def test_test_sentences_and_voices_are_kept_out_of_training():
     tested = cores(home.chats(home.command, 200, test=True) + home.unseen())
     assert len(cores(home.unseen())) == 32
     assert len(tested) > 150 and not trained & tested
-    training, test = ({voice.split("+")[-1] for voice in voices} for voices in quickstart.split_voices())
+    training, test = ({voice.split("+")[-1] for voice in voices} for voices in tts.split_voices())
     assert len(training) > 50 and len(test) > 5 and not training & test
 
 

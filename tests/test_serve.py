@@ -36,11 +36,11 @@ from PIL import Image
 
 import completions
 import serve
-import store
 from config import InputError
 from conversation import parse
 from engine import Engine
 from generate import generate
+from parts import Parts, assemble
 from protocol import PCM
 from response import Assistant, Draft
 from serve import Gate, serving
@@ -135,8 +135,8 @@ async def test_chat_takes_audio_and_tools_and_streamed_equals_whole():
 @asynchronous
 async def test_chat_about_an_image_and_a_clip_gives_the_reply_of_generate():
     gemma = backbones.config_json(backbones.reference("gemma4", vocab_size=263))
-    parts = store.Parts(encoder=tiny_model().config["audio_config"], decoder=gemma, projector_width=16)
-    model = store.assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
+    parts = Parts(encoder=tiny_model().config["audio_config"], decoder=gemma, projector_width=16)
+    model = assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
     messages = [{"role": "user", "content": [image_part(), audio_part()]}]
     [expected] = generate(model, [parse({"messages": messages}, None, "")], max_tokens=5)
     async with sdk(Assistant("gemma", Engine(model, 2048), Voice("espeak:en-us"))) as client:

@@ -14,8 +14,9 @@ import audio
 import store
 import tts
 from corpora import open_corpus
-from engine import Engine, prepack
+from engine import Engine
 from eval import evaluate
+from fuse import fuse
 from protocol import PCM
 from questions import text_of
 from response import Assistant
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs S
 
 @pytest.fixture(scope="module")
 def model():
-    return prepack(store.load(os.environ["SERVE_MODEL"]))
+    return fuse(store.load(os.environ["SERVE_MODEL"]))
 
 
 def served(model):

@@ -33,6 +33,7 @@ import train
 from chat import Chat
 from config import InputError
 from data import Mixture, Source, batches
+from parts import Parts, assemble
 from recipe import read_recipe
 
 SHORT = toy(steps=8, packs_per_step=2, save_every=2)
@@ -62,7 +63,7 @@ def stopped(recipe, out, steps):
 
 def changed(out, recipe):
     """The tensors that differ from those that the run began with."""
-    before, now = store.assemble(recipe.model, recipe.seed).tensors, tensors(out / "model")
+    before, now = assemble(recipe.model, recipe.seed).tensors, tensors(out / "model")
     return {name for name in now if not torch.equal(now[name], before[name][...].to(now[name].dtype))}
 
 
@@ -83,7 +84,7 @@ def test_the_schedule_warms_up_and_decays_to_a_tenth():
 
 def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
     """The oracle takes each turn alone, unpacked, and divides once. Averaging by pack would give another loss."""
-    recipe = toy(model=store.Parts(str(whole / "model")), steps=1, packs_per_step=4, clip_norm=0.01)
+    recipe = toy(model=Parts(str(whole / "model")), steps=1, packs_per_step=4, clip_norm=0.01)
     student, frozen = (store.load(whole / "model", "fp32") for _ in range(2))
     parameters = [*student.decoder.requires_grad_().parameters(), *student.projector.requires_grad_().parameters()]
 
@@ -124,7 +125,7 @@ def test_stage_two_changes_all_but_the_encoder(whole):
 
 
 def test_in_stage_one_the_frozen_decoder_is_its_own_teacher(whole, tmp_path):
-    recipe = replace(SHORT, model=store.Parts(str(whole / "model")), train=["projector"], steps=3)
+    recipe = replace(SHORT, model=Parts(str(whole / "model")), train=["projector"], steps=3)
     with patch.object(store.Blueprint, "build", side_effect=AssertionError("a second decoder was built")):
         run(recipe, tmp_path / "shared")
     copied = run(replace(recipe, teacher=str(whole / "model")), tmp_path / "copied")
@@ -133,7 +134,7 @@ def test_in_stage_one_the_frozen_decoder_is_its_own_teacher(whole, tmp_path):
 
 
 def test_a_prefix_trains_only_what_is_under_it(whole, tmp_path):
-    recipe = replace(SHORT, model=store.Parts(str(whole / "model")), train=["decoder.layers.1.mlp"], steps=1)
+    recipe = replace(SHORT, model=Parts(str(whole / "model")), train=["decoder.layers.1.mlp"], steps=1)
     names = {f"language_model.model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
     assert changed(run(recipe, tmp_path), recipe) == names
 
@@ -309,6 +310,6 @@ def test_the_plan_counts_the_bytes_that_training_holds(tmp_path):
 
     with after(train.Student, "update", weigh):
         run(recipe, tmp_path)
-    for parts in recipe.model, store.Parts(str(tmp_path / "model")):
+    for parts in recipe.model, Parts(str(tmp_path / "model")):
         model = recipe.thaw(plan.skeleton(plan.model_config(parts)), torch.bfloat16)
         assert held and held.items() <= plan.student_memory(model, recipe, 2, students=1).items()

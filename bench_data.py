@@ -1,0 +1,60 @@
+"""Tokens a second from files to packs, on one core, beside the 4,200 that one of the paper's student GPUs uses.
+
+A row is read, its clips are decoded, and it is tokenised in both views and packed. A shared prefix counts once.
+"""
+
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import audio
+import home
+import store
+from chat import Chat
+from data import Lane, Mixture, Source
+from parts import Parts, assemble
+from tables import write_rows
+from timing import now
+
+GPU_TOKENS_PER_S, PACK_TOKENS, CLIPS = 4200, 8192, 64
+
+
+def row(rng: random.Random, turns: int, words: int, tools: list[dict]) -> dict:
+    def text(count: int) -> str:
+        return " ".join(
+            rng.choices(home.QUESTIONS.replace("|", " ").split(), k=rng.randint(count // 2, 3 * count // 2))
+        )
+
+    messages = []
+    for _ in range(turns):
+        messages.append(
+            {"role": "user", "content": [{"type": "audio", "path": f"{rng.randrange(CLIPS)}.flac", "text": text(18)}]}
+        )
+        messages.append(home.say("assistant", text(words)))
+    return {"messages": messages, "tools": tools}
+
+
+def run() -> list[dict[str, Any]]:
+    chat = Chat(assemble(Parts(None, store.SMALL_ENCODER, store.SMALL_DECODER), 0).skeleton())
+    rng, rows = random.Random(0), []
+    with tempfile.TemporaryDirectory() as folder:
+        for i in range(CLIPS):
+            audio.write(
+                Path(folder, f"{i}.flac"), np.random.default_rng(i).normal(0, 0.05, rng.randint(2, 10) * audio.RATE)
+            )
+        cases = {"transcripts": (1, 18, []), "dialogues with tools": (6, 80, home.TOOLS)}
+        for name, count in [(name, 2_000) for name in cases] + [("transcripts", 200_000)]:
+            write_rows(path := Path(folder, "rows.jsonl"), (row(rng, *cases[name]) for _ in range(count)))
+            lane = Lane(Mixture([Source(name, str(path), kl=1.0)], chat, 0, PACK_TOKENS), 0)
+            lane.next_pack()
+            start, sizes = now(), [len(lane.next_pack().audio_view.tokens) for _ in range(12)]
+            rate = sum(sizes) / (now() - start)
+            case = {"case": f"{name}, {count:,} rows", "peer": "one GPU's need", "speedup": rate / GPU_TOKENS_PER_S}
+            rows.append(
+                case
+                | {"headline": True, "tokens_per_s": round(rate), "fill_percent": 100 * np.mean(sizes) / PACK_TOKENS}
+            )
+    return rows

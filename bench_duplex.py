@@ -1,0 +1,65 @@
+"""Can a call keep up? Each 80 ms frame must be encoded, answered and decoded before the next has arrived.
+
+The wait for the first sound is counted from the caller's last sound. It has three parts: the rest of the frame in
+which they stopped, the frames that the model chooses to wait, and the work on the last of those.
+"""
+
+import random
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+import audio
+import codec
+import home
+import voila_data
+from codec import FRAME, FRAME_SECONDS
+from config import InputError
+from duplex import Call
+from speak import Talker
+from timing import now
+
+MODEL, PAPER_MS, REQUESTS = "runs/voila/model", 195, 16
+
+
+def run() -> list[dict]:
+    if not Path(MODEL).is_dir():
+        raise InputError(f"there is no {MODEL} yet: run `make voila`")
+    talker, rng = Talker(MODEL), random.Random(0)
+    call = Call(talker.chat, talker.coder.codec, talker.voice(None))
+    laps: dict[str, list[float]] = {"listening": [], "speaking": []}
+    waits, firsts = [], []
+    for text, _ in voila_data.exchanges(home.command, REQUESTS + 1, test=True):
+        speech = audio.resample(voila_data.utter(text, rng.choice(voila_data.callers()), rng), audio.RATE, codec.RATE)
+        sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
+        for end in range(FRAME, len(sound) + 1, FRAME):
+            start = now()
+            [beat] = call.hear(sound[end - FRAME : end])
+            call.sound(beat)
+            laps["speaking" if beat.codes else "listening"].append(seconds := now() - start)
+            if beat.codes and end >= len(speech) and not answered:
+                waits.append((end - len(speech)) / codec.RATE + seconds)
+                firsts.append(seconds)
+                answered = True
+    rows = []
+    for name, timed in laps.items():
+        mean, worst = statistics.mean(timed), np.quantile(timed, 0.99)
+        row = {"case": f"a frame, {name}", "peer": "floor", "speedup": FRAME_SECONDS / mean, "headline": True}
+        rows.append(row | {"ms": 1000 * mean, "p99_ms": 1000 * worst, "peer_ms": 1000 * FRAME_SECONDS})
+    for case, timed in {
+        "first audio, from the caller's last sound": waits,
+        "first audio, from the start of the frame that decides": [FRAME_SECONDS + seconds for seconds in firsts],
+    }.items():
+        ms = 1000 * statistics.median(timed)
+        rows.append(
+            {
+                "case": case,
+                "peer": "Voila's paper",
+                "speedup": PAPER_MS / ms,
+                "headline": False,
+                "ms": ms,
+                "peer_ms": PAPER_MS,
+            }
+        )
+    return rows

@@ -1,0 +1,44 @@
+"""Seconds of checked speech a second, from synth.py, beside its synthesiser and recogniser alone on all cores.
+
+The floor gets the very clips that synth.py kept, to speak and to recognise once each, with nothing around them. So the
+gap is all the rest: spans, spelling, checks, second attempts, and files. Both sides start their own processes.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import fidelity
+import home
+import spoken
+import tts
+from audio import RATE
+from conversation import parse
+from corpora import open_corpus
+from pool import cores, in_order
+from synth import Steps, synthesise
+from timing import now
+
+
+def bare(text: str, voice: str, checked: bool) -> int:
+    waveform = tts.speak(text, voice)
+    if checked:
+        fidelity.whisper(waveform, text)
+    return len(waveform)
+
+
+def run() -> list[dict[str, Any]]:
+    rows = []
+    for count, checked in (40, True), (300, True), (600, False):
+        chats = [parse({"messages": messages}, None, "") for messages in home.chats(home.command, count)]
+        with tempfile.TemporaryDirectory() as folder:
+            start = now()
+            synthesise(chats, Path(folder), Steps() if checked else Steps(recognise=None))
+            seconds, kept = now() - start, list(open_corpus(Path(folder)))
+            rate = sum(len(part["clip"].waveform) for row in kept for part in row.parts("audio")) / RATE / seconds
+        jobs = [(spoken.spell(part["text"]), row.speaker, checked) for row in kept for part in row.parts("audio")]
+        start = now()
+        floor = sum(in_order(bare, jobs, cores())) / RATE / (now() - start)
+        case = {"case": f"{count} chats, {'checked' if checked else 'unchecked'}", "peer": "floor", "headline": checked}
+        rows.append(case | {"speedup": rate / floor, "audio_s_per_s": rate, "peer_audio_s_per_s": floor})
+    return rows

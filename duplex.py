@@ -1,0 +1,96 @@
+"""A full-duplex call: a frame comes in and a frame goes out, every 80 ms, whoever is talking (Voila, 3.2).
+
+There is no turn detector here, and no rule about interruptions. After each frame the model chooses:
+
+    listening    <listen> to go on, or <voila> to speak
+    speaking     a word, <frame>, or <eos> to stop
+
+Shapes: N samples, at the codec's rate.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import codec
+from codec import FRAME, Codec
+from config import InputError
+from conversation import Conversation
+from generate import Context, advance
+from speaker import Vector
+from voila import TEMPERATURE, Codes, Frame
+from voila_chat import VoilaChat
+
+# The chance to stop is spread over a few frames. Waiting for one in which it is the likeliest choice would be late.
+READINESS = math.log(3)
+MAX_TOKENS = 2048  # that a call remembers, if the model takes as many
+LONGEST_WORD = 24  # tokens between two frames, after which the model has to stop: the clock does not wait for text
+
+
+@dataclass
+class Beat:
+    """What the model does during the next frame."""
+
+    text: str = ""
+    codes: Codes | None = None  # None while it listens
+
+
+class Call:
+    def __init__(
+        self, chat: VoilaChat, tokenizer: Codec, voice: Vector, persona: str = "", temperature: float = TEMPERATURE
+    ) -> None:
+        self.model, self.marks, self.codec, self.temperature = chat.model, chat.marks, tokenizer, temperature
+        system = Conversation([{"role": "system", "content": [{"type": "text", "text": persona}]}])
+        self.tokens = [*chat.opening(system, voice), self.marks.in_duplex]
+        self.opening, self.limit = len(self.tokens), min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
+        if self.opening > self.limit // 4:
+            raise InputError(f"the persona is too long: this model leaves it {self.limit // 4} tokens")
+        self.context, self.saying, self.unheard = Context(), Beat(), np.zeros(0, np.float32)
+        self.ears: codec.Past = {}
+        self.mouth: codec.Past = {}
+
+    def hear(self, samples: np.ndarray) -> list[Beat]:
+        """(N,), of any length -> a beat for each frame that they complete."""
+        samples = np.concatenate([self.unheard, samples])
+        whole, self.unheard = np.split(samples, [len(samples) // FRAME * FRAME])
+        return [self.step(tuple(codes)) for codes in self.codec.encode(whole, self.ears).tolist()] if len(whole) else []
+
+    def sound(self, beat: Beat) -> np.ndarray:
+        """A frame of sound, or nothing. Each reply is a stream of its own, as it was when it was encoded."""
+        if beat.codes is None:
+            self.mouth = {}
+        return self.codec.decode(torch.tensor([beat.codes] if beat.codes else []), self.mouth)
+
+    @torch.inference_mode()
+    def step(self, heard: Codes) -> Beat:
+        model, marks, speaking = self.model, self.marks, self.saying.codes is not None
+        self.tokens.append(Frame(self.saying.codes or marks.listen, heard))
+        self.forget()
+        written: list[int] = []
+        self.saying = Beat()
+        while marks.eos not in written:
+            hidden = advance(model, [self.context], [self.tokens + [*written]])
+            logits = F.linear(hidden[0], model.head)
+            logits[marks.eos] += READINESS
+            if not (speaking or written):
+                token = model.choose(logits, [marks.listen, marks.voila], words=False)
+            else:
+                token = model.choose(logits, [marks.frame, marks.eos]) if len(written) < LONGEST_WORD else marks.eos
+            if token == marks.frame:
+                [self.saying.codes] = model.audio_transformer.sample(hidden, self.temperature)
+            if token in (marks.frame, marks.listen):
+                break
+            written.append(token)
+        self.tokens += written
+        self.saying.text = model.tokenizer.decode([token for token in written if token < marks.system])
+        return self.saying
+
+    def forget(self) -> None:
+        """Keep memory flat: when the context is full, drop its older half, up to the end of a reply if there is one."""
+        if len(self.tokens) + LONGEST_WORD >= self.limit:
+            recent = self.tokens[-self.limit // 2 :]
+            start = recent.index(self.marks.eos) + 1 if self.marks.eos in recent[: len(recent) // 2] else 0
+            self.tokens[self.opening :] = recent[start:]

@@ -1,0 +1,68 @@
+"""Gradients -> new weights: clip, then AdamW, at a rate that warms up and then falls (Apriel Voice, 4).
+
+A recipe may hand the matrices of its transformer layers to Muon instead (ours, for models trained from scratch).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from model import SpeechModel
+from parallel import Cluster
+from recipe import Recipe
+from weights import local
+
+
+def schedule(step: int, recipe: Recipe) -> float:
+    """The share of the peak learning rate at step 1, 2, ...: a linear warm-up, then half a cosine."""
+    warmup = recipe.warmup * recipe.steps
+    if step <= warmup:
+        return step / warmup
+    cosine = (1 + math.cos(math.pi * (step - warmup) / (recipe.steps - warmup))) / 2
+    return recipe.final_rate + (1 - recipe.final_rate) * cosine
+
+
+class Optimizer:
+    def __init__(self, model: SpeechModel, recipe: Recipe) -> None:
+        self.recipe, self.trained = recipe, {name: p for name, p in model.named_parameters() if p.requires_grad}
+        matrices = [p for name, p in self.trained.items() if recipe.muon and ".layers." in name and p.ndim == 2]
+        projector = [p for name, p in self.trained.items() if name.startswith("projector.")]
+        rest = list({*self.trained.values()} - {*matrices, *projector})
+        peaks = (rest, recipe.learning_rate), (projector, recipe.projector_learning_rate or recipe.learning_rate)
+        groups = [{"params": params, "peak": peak} for params, peak in peaks if params]
+        self.parts: list[torch.optim.Optimizer] = []
+        if matrices:
+            group = {"params": matrices, "peak": recipe.learning_rate}
+            self.parts.append(torch.optim.Muon([group], weight_decay=0.0, adjust_lr_fn="match_rms_adamw"))
+        if groups:
+            self.parts.append(torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True))
+
+    def clip(self, cluster: Cluster) -> float:
+        """Shorten the gradient to `clip_norm` at most, and return the length that it had."""
+        slices = [local(parameter.grad) for parameter in self.trained.values() if parameter.grad is not None]
+        norm = math.sqrt(cluster.sum(torch.nn.utils.get_total_norm(slices).double() ** 2))
+        if norm > self.recipe.clip_norm:
+            torch._foreach_mul_(slices, self.recipe.clip_norm / norm)
+        return norm
+
+    def update(self, step: int) -> float:
+        """Returns the decoder's rate, or else the projector's."""
+        for part in self.parts:
+            for group in part.param_groups:
+                group["lr"] = schedule(step, self.recipe) * group["peak"]
+            part.step()
+            part.zero_grad()
+        return self.parts[0].param_groups[0]["lr"]
+
+    def moments(self, step: int) -> dict[str, Tensor]:
+        """The running averages, by name, for a checkpoint. If there are none yet, they are zeros as of `step`."""
+        names, found = {parameter: name for name, parameter in self.trained.items()}, {}
+        for part in self.parts:
+            kinds = ["momentum_buffer"] if isinstance(part, torch.optim.Muon) else ["exp_avg", "exp_avg_sq"]
+            for parameter in (parameter for group in part.param_groups for parameter in group["params"]):
+                if not (state := part.state[parameter]):
+                    state |= {kind: torch.zeros_like(parameter) for kind in kinds}
+                    state["step"] = torch.tensor(float(step), device=parameter.device)
+                found |= {f"{names[parameter]}.{kind}": state[kind] for kind in kinds}
+        return found

@@ -1,0 +1,160 @@
+"""Get replies from Voila, turn by turn: a word, its frames, the next word, until <eos>.
+
+The backbone always takes its likeliest token, and only codes are sampled. Asked to read a text out, the model is
+handed each word when it has finished with the last, so that it decides how the text sounds and never what it is (ours).
+"""
+
+if __name__ == "__main__":
+    import flags
+
+    flags.check("speak")
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import audio
+import codec
+import spoken
+import store
+from audio import Clip
+from config import InputError, cli, located
+from conversation import SAY, TRANSCRIBE, Conversation
+from encode import Coder
+from generate import Context, advance
+from model import Token
+from speaker import Vector
+from voila import TEMPERATURE, Frame, VoilaModel
+from voila_chat import VoilaChat, script
+
+LONGEST_WORD = 25  # frames
+BATCH_SIZE = 32
+
+
+@dataclass
+class Speech:
+    text: str
+    waveform: np.ndarray  # at the codec's rate; empty if the reply was written
+
+    @property
+    def heard(self) -> np.ndarray:
+        """For a recogniser."""
+        return audio.resample(np.pad(self.waveform, codec.FRAME), codec.RATE, audio.RATE)
+
+
+class Draft:
+    """One reply as it grows. `words` are those still to be read out, if the text was given."""
+
+    def __init__(self, prompt: list[Token], aloud: bool, words: list[list[int]] | None) -> None:
+        self.tokens, self.start, self.aloud, self.words, self.context = prompt, len(prompt), aloud, words, Context()
+
+    def may_sound(self) -> bool:
+        return self.aloud and not all(isinstance(token, Frame) for token in self.tokens[self.start :][-LONGEST_WORD:])
+
+
+@torch.inference_mode()
+def complete(model: VoilaModel, drafts: list[Draft], temperature: float) -> None:
+    marks, limit = model.marks, model.decoder.config.max_position_embeddings
+    while drafts := [draft for draft in drafts if draft.tokens[-1] != marks.eos and len(draft.tokens) < limit]:
+        hidden = advance(model, [draft.context for draft in drafts], [draft.tokens for draft in drafts])
+        allowed = [[marks.eos, marks.frame] if draft.may_sound() else [marks.eos] for draft in drafts]
+        chosen = [model.choose(row, options) for row, options in zip(F.linear(hidden, model.head), allowed)]
+        sounding = [i for i, token in enumerate(chosen) if token == marks.frame]
+        frames = iter(model.audio_transformer.sample(hidden[sounding], temperature) if sounding else [])
+        for draft, token in zip(drafts, chosen):
+            if token == marks.frame:
+                draft.tokens.append(Frame(next(frames), None))
+            elif draft.words is None:
+                draft.tokens.append(token)
+            else:
+                draft.tokens += draft.words.pop(0) if draft.words else [marks.eos]
+
+
+class Talker:
+    """A saved Voila model, with its codec."""
+
+    def __init__(self, name: str | Path) -> None:
+        if not isinstance(model := store.load(name), VoilaModel):
+            raise InputError(f"{name} is not a Voila model; `make voila` trains one")
+        self.model, self.chat, self.coder = model, VoilaChat(model), Coder(model.config["codec"])
+
+    def voice(self, given: str | None) -> Vector:
+        """A name in the model's library, a recording, or a .json vector. By default, the library's first voice."""
+        library = self.model.library
+        if given and Path(given).suffix:
+            return self.chat.voice(list(library.make(Path(given))))
+        return self.chat.voice(given or next(iter(library.names()), None))
+
+    def draft(self, conversation: Conversation, voice: Vector | None) -> Draft:
+        with located(conversation.where):
+            prompt, text = self.chat.prompt(self.coder.chat(conversation), voice), voice and script(conversation)
+            if len(prompt) >= (limit := self.model.decoder.config.max_position_embeddings):
+                raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
+        return Draft(prompt, bool(voice), self.chat.words(text) if text else None)
+
+    def reply(
+        self, requests: Iterable[tuple[Conversation, Vector | None]], temperature: float = TEMPERATURE
+    ) -> Iterator[Speech]:
+        """In order. A request with no voice gets a written reply."""
+        remaining = iter(requests)
+        while drafts := [self.draft(*request) for request in islice(remaining, BATCH_SIZE)]:
+            complete(self.model, drafts, temperature)
+            for draft in drafts:
+                if draft.words is not None and draft.tokens[-1] != self.model.marks.eos:
+                    raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
+                text, codes = self.chat.separate(draft.tokens[draft.start :])
+                yield Speech(text, self.coder.codec.decode(torch.tensor(codes)))
+
+
+def request(text: str = "", clip: Clip | None = None, persona: str = "") -> Conversation:
+    parts = [{"type": "text", "text": text}] * bool(text) + [{"type": "audio", "clip": clip, "text": None}] * bool(clip)
+    system = {"role": "system", "content": [{"type": "text", "text": persona}]}
+    return Conversation([system, {"role": "user", "content": parts}])
+
+
+def main(
+    model: str,
+    clip: Path | None = None,
+    /,
+    prompt: str = "",
+    say: str = "",
+    transcribe: bool = False,
+    out: Path | None = None,
+    voice: str | None = None,
+    persona: str = "",
+    temperature: float = TEMPERATURE,
+) -> None:
+    """Print a Voila model's reply to a clip or to text. With --out, it speaks the reply too.
+
+    Args:
+        model: A saved Voila model's folder.
+        clip: A sound file.
+        prompt: Text that comes before the clip.
+        say: Read this text out, in place of an answer.
+        transcribe: Ask for the clip's words, in place of an answer.
+        out: The .wav or .flac file to write.
+        voice: A name in MODEL/voices, a recording of about ten seconds, or a .json vector.
+        persona: Who the assistant is, in words.
+        temperature: For the codes; 0 always takes the likeliest.
+    """
+    if bool(say.strip()) == bool(clip or prompt) or transcribe and not clip or not 0 <= temperature <= 2:
+        raise InputError("give either --say, or a clip or a --prompt; and a --temperature from 0 to 2")
+    if (say or voice or out) and not (out and out.suffix.lower() in (".wav", ".flac") and out.parent.is_dir()):
+        raise InputError("speech needs --out: a .wav or .flac file, in a folder that exists")
+    if out and out.resolve() in [Path(given).resolve() for given in (clip, voice) if given]:
+        raise InputError(f"--out {out} would overwrite the recording that was given")
+    text = SAY + spoken.spell(say) if say else TRANSCRIBE if transcribe else spoken.spell(prompt)
+    talker, asked = Talker(model), request(text, Clip(clip) if clip else None, persona)
+    [speech] = talker.reply([(asked, talker.voice(voice) if out else None)], temperature)
+    print(speech.text)
+    if out:
+        audio.write(out, speech.waveform, codec.RATE)
+
+
+if __name__ == "__main__":
+    cli(main)

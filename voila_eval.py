@@ -1,0 +1,258 @@
+"""Does Voila say it clearly, in the right voice, and at the right moment? (Voila, 4.2 and 4.3; the turns are ours.)
+
+Nothing of the model's judges it. Whisper writes down what it said, and a classifier that has heard only the corpus's
+own recordings says whose voice that was. Both also get those recordings through the codec, which is the best that
+any model of these codes could do.
+"""
+
+if __name__ == "__main__":
+    import flags
+
+    flags.check("voila_eval")
+
+import json as jsonlib
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import audio
+import codec
+import home
+import intervals
+import scoring
+import spoken
+import store
+import voila_data
+from chat import question
+from codec import FRAME, FRAME_SECONDS
+from config import InputError, cli, located
+from conversation import TRANSCRIBE, Conversation
+from corpora import open_corpus
+from duplex import Beat, Call
+from questions import text_of
+from respondents import Recogniser, whisper
+from speak import Speech, Talker, request
+from speaker import BANDS, Vector, speech_columns
+from voila_chat import script
+
+FOLDS = 4
+ANSWER_WITHIN, YIELD_WITHIN = 1.0, 0.48  # seconds
+Record = dict  # what was "wanted" and "got", and its "marks", as in exam.py
+
+
+def voice_of(talker: Talker, row: Conversation) -> Vector:
+    with located(row.where):
+        return talker.chat.voice((row.row or {}).get("voice") or next(iter(talker.model.library.names()), None))
+
+
+def recognition(talker: Talker, rows: list[Conversation]) -> list[Record]:
+    """Of each row's first clip."""
+    clips = [row.parts("audio")[0] for row in rows]
+    heard = talker.reply((request(TRANSCRIBE, part["clip"]), None) for part in clips)
+    pairs = [(part["text"], speech.text) for part, speech in zip(clips, heard)]
+    return [{"wanted": wanted, "got": got, "marks": scoring.recognition(wanted, got)} for wanted, got in pairs]
+
+
+def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable[[np.ndarray], int]:
+    """A small network guesses from each 25 ms alone, and a clip goes to the voice with the most evidence."""
+
+    def columns(waveform: np.ndarray) -> Tensor:
+        mel = speech_columns(waveform)
+        return 4 * (mel - mel.mean(1, keepdim=True))
+
+    clips = [columns(waveform) for waveform in waveforms]
+    x, y = torch.cat(clips), torch.tensor(voices).repeat_interleave(torch.tensor([*map(len, clips)]))
+    network = nn.Sequential(nn.Linear(BANDS, 256), nn.ReLU(), nn.Linear(256, max(voices) + 1))
+    optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
+    for batch in torch.randint(len(x), (1000, 256)):
+        F.cross_entropy(network(x[batch]), y[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return lambda waveform: int(network(columns(waveform)).softmax(1).sum(0).argmax())
+
+
+def synthesis(talker: Talker, rows: list[Conversation], recognise: Recogniser) -> list[Record]:
+    """Each row asks "Say: ...", and has a recording of that in its voice. The classifier never hears a row's own."""
+    for row in rows:
+        if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
+            raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
+    voices, tokenizer = [voice_of(talker, row) for row in rows], talker.coder.codec
+    clips = [row.parts("audio")[-1]["clip"] for row in rows]
+    made = [speech.heard for speech in talker.reply(zip((question(row)[0] for row in rows), voices))]
+    real = [Speech("", tokenizer.decode(tokenizer.encode(clip.at(codec.RATE)))).heard for clip in clips]
+    records: list[Record] = []
+    for row, got, best in zip(rows, recognise(made), recognise(real)):
+        wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
+        records.append({"wanted": script(row), "got": got, "marks": {"wer": wer, "round_trip_wer": floor}})
+    numbers = [[*dict.fromkeys(voices)].index(voice) for voice in voices]
+    for fold in range(FOLDS if max(numbers) and len(rows) >= FOLDS else 0):
+        others = [i for i in range(len(rows)) if i % FOLDS != fold]
+        classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
+        for i in range(fold, len(rows), FOLDS):
+            records[i]["marks"]["voice_match"] = [classify(made[i]) == numbers[i], 1]
+            records[i]["marks"]["round_trip_voice_match"] = [classify(real[i]) == numbers[i], 1]
+    return records
+
+
+def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
+    """Most of the wanted letters were heard, and no other answer is as near: "fifty" will not do for "fifteen"."""
+
+    def errors(answer: str) -> float:
+        return scoring.edits(*(" ".join(scoring.words(text).replace(" ", "")) for text in (answer, heard)))[0]
+
+    rivals = (answer for answer in answers if scoring.words(answer) != scoring.words(wanted))
+    return (own := errors(wanted)) <= len(wanted) / 4 and all(own < errors(rival) for rival in rivals)
+
+
+def answers(
+    talker: Talker, rows: list[Conversation], recognise: Recogniser, rivals: Sequence[str] = ()
+) -> list[Record]:
+    """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges."""
+    asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
+    said = list(talker.reply(zip(asked, (voice_of(talker, row) for row in rows))))
+    records, known = [], list({*wanted, *rivals})
+    for speech, due, heard in zip(said, wanted, recognise([speech.heard for speech in said])):
+        marks = {"accuracy": [is_right(heard, due, known), 1]}
+        marks["text_accuracy"] = [scoring.words(speech.text) == scoring.words(due), 1]
+        records.append({"wanted": due, "got": heard, "marks": marks})
+    return records
+
+
+class Caller:
+    """Talks to a call and reacts to it, as a person would. Time is counted in frames."""
+
+    def __init__(self, call: Call, voice: str, rng: random.Random) -> None:
+        self.call, self.voice, self.rng, self.gain = call, voice, rng, rng.uniform(0.2, 1)
+        self.noise, self.speaking, self.text = np.random.default_rng(rng.getrandbits(32)), [False], ""
+        self.sent, self.beats = list[np.ndarray](), [Beat()]
+
+    def send(self, speech: np.ndarray) -> None:
+        self.sent.append((self.gain * speech + self.noise.normal(0, 5e-4, len(speech))).astype(np.float32))
+        for beat in self.call.hear(self.sent[-1]):
+            self.beats.append(beat)
+            self.speaking.append(beat.codes is not None)
+            self.text += beat.text
+
+    @property
+    def now(self) -> float:
+        return len(self.speaking) - 1 + len(self.call.unheard) / FRAME
+
+    def say(self, text: str, pause: float = 0.0) -> tuple[float, float]:
+        start, speech = self.now, voila_data.utter(text, self.voice, self.rng, pause)
+        self.send(audio.resample(speech, audio.RATE, codec.RATE))
+        return start, self.now
+
+    def wait(self, seconds: float) -> None:
+        self.send(np.zeros(round(seconds * codec.RATE)))
+
+    def until(self, speaking: bool, since: float, patience: float) -> float | None:
+        """The seconds from `since` to the first frame in which the model is speaking, or is not."""
+        while speaking not in (later := self.speaking[int(since) + 1 :]):
+            if (self.now - since) * FRAME_SECONDS > patience:
+                return None
+            self.wait(FRAME_SECONDS)
+        return (int(since) + 1 + later.index(speaking) - since) * FRAME_SECONDS
+
+    def ask(self, text: str, pause: float = 0.0) -> tuple[bool, float | None]:
+        """When all is quiet. Returns whether the model let the caller finish, and how soon it then spoke."""
+        self.until(False, self.now, 10)
+        self.wait(self.rng.uniform(0.4, 1.0))
+        self.text = ""
+        start, end = self.say(text, pause)
+        delay = self.until(True, end, ANSWER_WITHIN)
+        return not any(self.speaking[int(start) : int(end) + 1]), delay if delay and delay <= ANSWER_WITHIN else None
+
+
+def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
+    """Each behaviour once, in any order. A model that is not speaking when it should be interrupted has failed."""
+    marks, rng = scoring.Marks(), caller.rng
+    for trial in rng.sample(["answers", "waits", "yields", "talks_on"], 4):
+        patient, delay = caller.ask(requests.pop(), rng.uniform(0.5, 1.0) if trial == "waits" else 0)
+        passed = patient and delay is not None
+        if trial == "answers" and delay:
+            marks["latency_s"] = [delay, 1]
+        if trial in ("yields", "talks_on"):
+            caller.wait(rng.uniform(0.2, 0.6))
+            was_speaking = caller.speaking[-1]
+            start, end = caller.say(requests.pop() if trial == "yields" else rng.choice(voila_data.BACKCHANNELS))
+            stop = caller.until(False, start, 10) or np.inf
+            finished = caller.text.endswith((".", "?", "!")) and stop > YIELD_WITHIN
+            passed = was_speaking and (stop <= YIELD_WITHIN if trial == "yields" else finished)
+            if trial == "yields":
+                caller.until(True, end, ANSWER_WITHIN)  # it has been asked something new
+        marks[trial] = [passed, 1]
+    return marks
+
+
+def turns(talker: Talker, rows: list[Conversation], calls: int) -> list[Record]:
+    """The requests are the rows' own words, spoken live by espeak."""
+    pairs = [(text_of(chat.messages[-1]), text_of(reply)) for chat, reply in map(question, rows)]
+    # A request must be long enough to pause in, and its answer to be interrupted well before its end.
+    requests = [asked for asked, answer in pairs if len(asked.split()) >= 4 and len(answer.split()) >= 5]
+    if not requests:
+        raise InputError("this task needs requests of four words or more, with answers of five or more")
+    records, rng, callers = [], random.Random(0), voila_data.callers(test=True)
+    for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
+        call, asked = Call(talker.chat, talker.coder.codec, voice_of(talker, row)), rng.choices(requests, k=5)
+        records.append({"asked": asked, "marks": converse(Caller(call, rng.choice(callers), rng), list(asked))})
+    return records
+
+
+def recorded_call(talker: Talker) -> np.ndarray:
+    """(N, 2): one such call, to listen to."""
+    call = Call(talker.chat, talker.coder.codec, talker.voice(None))
+    caller = Caller(call, "espeak:en-us+f3", random.Random(0))
+    converse(caller, [spoken.spell(text) for text in [*home.EXAMPLES[:4], home.EXAMPLES[0]]])
+    caller.wait(3)
+    own = np.concatenate([np.pad(sound, (0, FRAME - len(sound))) for sound in map(call.sound, caller.beats)])
+    user = np.concatenate(caller.sent)
+    return np.stack([own[: len(user)], user], 1)
+
+
+def summarise(records: list[Record]) -> dict:
+    tables = intervals.tables([record | {"error": None} for record in records])
+    figures = {name: intervals.estimate(intervals.resample(name, table[None])) for name, table in tables.items()}
+    scores = {name: figure["value"] for name, figure in figures.items()}
+    return scores | {"intervals": {name: f["interval"] for name, f in figures.items()}, "examples": len(records)}
+
+
+def main(
+    task: Literal["tts", "answers", "turns"],
+    model: str,
+    data: Path,
+    /,
+    json: Path | None = None,
+    recogniser: str = store.SMALL_ENCODER,
+) -> None:
+    """Score what a Voila model says. For what it hears, and for an LLM as the judge, there is eval.py.
+
+    Args:
+        task: What to score; docs/voila.md describes each.
+        model: A saved Voila model's folder.
+        data: A corpus.
+        json: Where the scores go, with every row's record.
+        recogniser: The Whisper model that writes the speech down.
+    """
+    if json and (json.is_dir() or json.resolve() == data.resolve()):
+        raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
+    rows, talker = list(open_corpus(data, "test")), Talker(model)
+    torch.manual_seed(0)
+    examine = {"tts": synthesis, "answers": answers}.get(task)
+    records = examine(talker, rows, whisper(recogniser, "en")) if examine else turns(talker, rows, len(rows))
+    report = summarise(records)
+    for name, (low, high) in report["intervals"].items():
+        print(f"{name:24}{report[name]:7.3f}  [{low:.3f}, {high:.3f}]")
+    if json:
+        json.parent.mkdir(parents=True, exist_ok=True)
+        json.write_text(jsonlib.dumps(report | {"records": records}, indent=1))
+
+
+if __name__ == "__main__":
+    cli(main)

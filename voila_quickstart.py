@@ -1,0 +1,129 @@
+"""`make voila`: the second paper, small, from sentences to scores.
+
+    voila_data.py -> speaker.py -> encode.py -> train.py -> voila_eval.py
+
+Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
+"""
+
+if __name__ == "__main__":
+    import flags
+
+    flags.check("voila_quickstart")
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import audio
+import codec
+import home
+import scoring
+import spoken
+import store
+import voila_data
+import voila_eval
+from config import cli
+from conversation import SAY
+from corpora import open_corpus
+from encode import Coder
+from quickstart import recipe_for, slow
+from recipe import Recipe
+from respondents import Recogniser, whisper
+from speak import Talker, request
+from speaker import Library
+from survey import measure
+from train import train
+
+OUT, CALLS = Path("runs/voila"), 50
+
+
+def prepare(out: Path, recipe: Recipe) -> None:
+    data, library = out / "data", Library(out / "voices")
+    if not (data / "calls.jsonl").exists():  # the last file to be written
+        print("1/5: voicing questions, answers and calls")
+        voila_data.make(data)
+    if not (library.folder / "encoder.safetensors").exists():
+        print("2/5: learning to tell speakers apart")
+        library.train(data / "speakers.jsonl")
+    for i, name in enumerate(voila_data.VOICES):
+        if name not in library.names():
+            library.add(name, data / f"references/{i}.flac")
+    print("3/5: turning sound into codes")
+    coder = Coder()
+    for source in recipe.sources:
+        if not Path(source.path).exists():
+            coder.write(data / f"{source.name}.jsonl", Path(source.path), stereo=source.name == "calls")
+
+
+def unseen_voice(talker: Talker, out: Path, rows: list, recognise: Recogniser) -> dict:
+    """A speaker that neither the model nor the speaker encoder has heard: is the result clear, and is it like her?"""
+    reference, library = out / f"data/references/{len(voila_data.VOICES)}.flac", talker.model.library
+    voice, texts = library.make(reference), [row.parts("audio")[0]["text"] for row in rows]
+    said = [speech.heard for speech in talker.reply((request(SAY + text), voice) for text in texts)]
+    wrong, words = np.sum([scoring.recognition(*pair)["wer"] for pair in zip(texts, recognise(said))], 0)
+    audio.write(sample := out / "samples/unseen-voice.flac", np.concatenate(said))
+    result = np.array(library.make(sample))
+    nearest = max(library.names(), key=lambda name: result @ library.saved(name))
+    cosines = {"cosine_to_reference": result @ voice, "cosine_to_nearest": result @ library.saved(nearest)}
+    return {"wer": wrong / words, "nearest_trained_voice": nearest} | cosines
+
+
+def write_samples(talker: Talker, out: Path) -> None:
+    """An answer in each voice, and a call with the model on the left and a caller on the right."""
+    names = talker.model.library.names()
+    asked = [(request(spoken.spell(home.EXAMPLES[i % 6])), talker.voice(name)) for i, name in enumerate(names)]
+    for name, speech in zip(names, talker.reply(asked)):
+        audio.write(out / f"samples/{name}.flac", speech.waveform, codec.RATE)
+    audio.write(out / "samples/call.flac", voila_eval.recorded_call(talker), codec.RATE)
+
+
+def score(out: Path, human: tuple[Path, ...]) -> dict:
+    torch.manual_seed(0)
+    talker, recognise, data = Talker(out / "model"), whisper(store.SMALL_ENCODER, "en"), out / "data"
+    questions, readings = (list(open_corpus(data / f"test-{name}.jsonl")) for name in ("questions", "readings"))
+    every_answer = [answer for _, answer in voila_data.exchanges(home.practice, 5000)]
+    (out / "samples").mkdir(exist_ok=True)
+    write_samples(talker, out)
+    records = {
+        "asr": voila_eval.recognition(talker, questions),
+        "tts": voila_eval.synthesis(talker, readings, recognise),
+        "answers": voila_eval.answers(talker, questions, recognise, every_answer),
+        "turns": voila_eval.turns(talker, questions, CALLS),
+    } | {str(path): voila_eval.recognition(talker, list(open_corpus(path, "test"))) for path in human}
+    (out / "records.json").write_text(json.dumps(records, indent=1))
+    report = {name: voila_eval.summarise(rows) for name, rows in records.items()}
+    return report | {"unseen_voice": unseen_voice(talker, out, readings[:24], recognise)}
+
+
+def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
+    """Train a small Voila model that listens while it speaks. The same command again continues.
+
+    Args:
+        out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
+        data: Corpora of human speech to score recognition on. They are never trained on.
+    """
+    start, recipe = time.monotonic(), recipe_for(Recipe, "voila.toml", out, OUT)
+    for path in data:
+        for conversation in open_corpus(path, "test"):
+            measure(conversation)
+    if slow():
+        print("This machine has no bf16, so it takes half of the recipe's steps, and will still need over an hour.")
+    prepare(out, recipe)
+    print("4/5: training")
+    train(recipe, out)
+    print("5/5: scoring, on sentences and callers kept out of training")
+    report = score(out, data)
+    (out / "report.json").write_text(json.dumps(report, indent=1))
+    for task, scores in report.items():
+        print(f"\n{task}", *(f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float)), sep="\n")
+    if not data:
+        print("\nNo human speech was given (--data, or DATA= for make), so all of these scores are synthetic.")
+    print(f"\nListen to {out}/samples, or call it: serve.py {out}/model")
+    print(f"This took {(time.monotonic() - start) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    cli(main)
