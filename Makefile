@@ -54,7 +54,7 @@ lint: .venv/test
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: this Python sees no GPU')"
 	$(PYTHON) -m pytest -q -m gpu $$(grep -lE 'mark\.gpu|\bCUDA\b' tests/test_*.py)
-	$(PYTHON) bench.py loss moe --json runs/gpu-check.json
+	$(PYTHON) bench.py loss moe decode train --json runs/gpu-check.json
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv

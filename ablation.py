@@ -19,7 +19,7 @@ import numpy as np
 import intervals
 import quickstart
 import store
-from config import InputError, cli, replacing
+from config import InputError, cli, differ, replacing
 from corpora import open_corpus
 from eval import marks
 from recipe import Recipe
@@ -52,7 +52,7 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
         with replacing(path) as scratch:
             scratch.write_text(json.dumps({"settings": settings, "marks": {k: v.tolist() for k, v in tables.items()}}))
     saved = json.loads(path.read_bytes())
-    if saved["settings"] != settings:
+    if differ(saved["settings"], settings):
         raise InputError(f"{path} was made with other settings or other --data; choose another --out")
     if keep and not keep.exists():
         (out / "model").rename(keep)

@@ -5,6 +5,7 @@ their caches. A step must read every weight and every cached key and value once:
 what the memory can deliver.
 """
 
+import copy
 import json
 import shutil
 import subprocess
@@ -80,6 +81,13 @@ def llama_cpp(path: Path, B: int, T: int) -> Lap:
     return row["t_pp"], row["t_tg"] / NEW_TOKENS
 
 
+def compare(case: str, peer: str, B: int, mine: list[float], theirs: list[float], floor_s: float) -> dict[str, Any]:
+    (first, step), (peer_first, peer_step) = mine, theirs
+    row = {"case": case, "peer": peer, "speedup": peer_step / step, "headline": B == 1 and peer == "transformers"}
+    row |= {"tokens_per_s": B / step, "peer_tokens_per_s": B / peer_step, "bandwidth": floor_s / step}
+    return row | {"first_token_ms": 1000 * first, "peer_first_token_ms": 1000 * peer_first}
+
+
 def run() -> list[dict[str, Any]]:
     (device, dtype), rows = store.hardware(), []
     hf = part_config("Qwen/Qwen3-1.7B" if device.type == "cuda" else store.SMALL_DECODER)
@@ -88,7 +96,9 @@ def run() -> list[dict[str, Any]]:
         theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()
     model = skeleton(store.RELEASED | {"text_config": hf})
     model.decoder.load_state_dict(theirs.model.state_dict(), assign=True)
-    model.tokenizer.stops, model, peak = set(), fuse(model.requires_grad_(False)), bandwidth(device)
+    model.requires_grad_(False).tokenizer.stops = set()
+    narrow = None if device.type == "cuda" else fuse(copy.deepcopy(model), int8=True)
+    model, peak = fuse(model), bandwidth(device)
     logits = next_logits(model, [Context()], [[1, 2, 3]]), theirs(model.tensor([1, 2, 3])[None]).logits[:, -1]
     assert torch.cosine_similarity(*logits) > 0.99
     weight_bytes = sum(parameter.nbytes for parameter in theirs.parameters())
@@ -107,12 +117,13 @@ def run() -> list[dict[str, Any]]:
             for _ in range(3 if device.type == "cuda" or B * T < 10_000 else 1):
                 for name, contender in contenders.items():
                     laps.setdefault(name, []).append(contender(prompts))
+                if narrow and B == 1:
+                    laps.setdefault("int8", []).append(ours(narrow, prompts))
+            contenders.pop("transformers, compiled", None)  # it takes a minute to compile for each shape
             best = {name: [min(seconds) for seconds in zip(*timed)] for name, timed in laps.items()}
-            first, step = best.pop("ours")
-            share = (weight_bytes + B * (T + NEW_TOKENS / 2) * token_bytes) / step / peak
-            for name, (peer_first, peer_step) in best.items():
-                case = {"case": f"batch {B}, {T}-token prompts", "peer": name, "speedup": peer_step / step}
-                rates = {"tokens_per_s": B / step, "peer_tokens_per_s": B / peer_step, "bandwidth": share}
-                firsts = {"first_token_ms": 1000 * first, "peer_first_token_ms": 1000 * peer_first}
-                rows.append(case | {"headline": B == 1 and name == "transformers"} | rates | firsts)
+            cached = B * (T + NEW_TOKENS / 2) * token_bytes
+            for mine, read in ("ours", weight_bytes), ("int8", weight_bytes / dtype.itemsize):
+                case = f"batch {B}, {T}-token prompts" + ", int8 weights" * (mine == "int8")
+                for name in (name for name in best if mine in best and name not in ("ours", "int8")):
+                    rows.append(compare(case, name, B, best[mine], best[name], (read + cached) / peak))
     return rows

@@ -24,6 +24,7 @@ import metrics
 import teacher
 import train
 from data import Batch, Source, batches
+from optimizer import Optimizer
 from recipe import Recipe, read_recipe
 
 STRETCH, STRETCHES = 6, 14
@@ -68,7 +69,7 @@ def rank(out: Path) -> None:
 
     teacher.RemoteTeacher.ask = ask  # type: ignore[method-assign]
     train.batches = same_batches  # type: ignore[assignment]
-    for owner, name in (teacher, "read"), (train.Student, "backward"), (train.Student, "update"):
+    for owner, name in (teacher, "read"), (train.Student, "backward"), (Optimizer, "update"):
         setattr(owner, name, timed(name, getattr(owner, name)))
     train.train(recipe(), out, teachers=1)
     (out / f"spans-{number}.json").write_text(json.dumps(spans))

@@ -41,9 +41,10 @@ def claim(out: Path, recipe: Recipe, cluster: Cluster) -> Iterator[None]:
         except (FileNotFoundError, ValueError):
             raise InputError(f"{out} holds {work[0].name}, but no run.json of ours; choose another --out") from None
         inputs = theirs.pop("inputs", {})
-        changed = [f"{key} was {was}, not {ours.get(key)}" for key, was in theirs.items() if differ(was, ours.get(key))]
-        if changed:
-            raise InputError(f"{out} holds a different run ({changed[0]}); choose another --out")
+        changed = (key for key in ours if differ({key: theirs[key]} if key in theirs else {}, {key: ours[key]}))
+        if key := next(changed, None):
+            cause = f"{key} was {theirs.get(key)}, not {ours[key]}"
+            raise InputError(f"{out} holds a different run ({cause}); choose another --out")
         if (out / "model").exists():  # until then, a corpus may be corrected
             check_fresh(out / "model", inputs)
     if cluster.rank:

@@ -69,9 +69,9 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
 
 
 def differ(was: object, now: object) -> bool:
-    """A setting that is left out is the same as one that is None."""
+    """Whether saved settings are not these. One that they do not mention was off."""
     if isinstance(was, dict) and isinstance(now, dict):
-        return any(differ(was.get(key), now.get(key)) for key in was | now)
+        return any(differ(was[key], now.get(key)) if key in was else now[key] for key in was | now)
     return was != now
 
 

@@ -14,7 +14,7 @@ if __name__ == "__main__":
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from tqdm import tqdm
 import audio
 import codec
 import store
+from audio import Clip
 from codec import FRAME, FRAME_SECONDS
 from config import InputError, cli, located
 from conversation import Conversation, expect, from_json, locate, seconds
@@ -38,16 +39,18 @@ REMEMBERED = 50_000  # clips; one that serves several tasks is encoded once
 
 class Coder:
     def __init__(self, name: str = codec.MIMI, language: str = "en-us") -> None:
-        self.codec, self.language, self.known = codec.load(name, *store.hardware()), language, dict[bytes, np.ndarray]()
+        self.codec, self.language, self.known = (
+            codec.load(name, *store.hardware()),
+            language,
+            dict[Hashable, np.ndarray](),
+        )
 
-    def part(self, waveform: np.ndarray, text: str | None, starts: list[float] | None = None) -> dict:
-        if (key := hashlib.sha256(waveform.tobytes()).digest()) not in self.known:
+    def codes(self, key: Hashable, sound: Callable[[], np.ndarray]) -> list[list[int]]:
+        if key not in self.known:
             if len(self.known) == REMEMBERED:
                 self.known.clear()
-            self.known[key] = self.codec.encode(waveform).short().numpy().copy()
-        codes = self.known[key].tolist()
-        timed = {} if starts is None else {"first_frames": [min(round(s / FRAME_SECONDS), len(codes)) for s in starts]}
-        return {"type": "codes", "codes": codes, "text": text} | timed
+            self.known[key] = self.codec.encode(sound()).short().numpy().copy()
+        return self.known[key].tolist()
 
     def chat(self, conversation: Conversation) -> Conversation:
         def encoded(part: dict, role: str) -> dict:
@@ -60,9 +63,8 @@ class Coder:
                 raise InputError('a clip that the assistant speaks needs its "text"')
             if role == "assistant" and starts is None:
                 starts = find_starts(clip.waveform, text, self.language)
-            if starts and starts[-1] > len(clip.waveform) / audio.RATE + FRAME_SECONDS:
-                raise InputError(f"a word starts at {starts[-1]} s, after its clip has ended")
-            return self.part(clip.at(codec.RATE), text, starts if role == "assistant" else None)
+            codes = self.codes(identity(clip), lambda: clip.at(codec.RATE))
+            return as_part(codes, text, starts if role == "assistant" else None)
 
         messages = [m | {"content": [encoded(part, m["role"]) for part in m["content"]]} for m in conversation.messages]
         return replace(conversation, messages=messages)
@@ -83,7 +85,8 @@ class Coder:
         for turn in turns:
             start, end = math.floor(turn[0][1] / FRAME_SECONDS + 1e-3), math.ceil(turn[-1][2] / FRAME_SECONDS - 1e-3)
             words, starts = [word for word, _, _ in turn], [at - start * FRAME_SECONDS for _, at, _ in turn]
-            part = self.part(own[start * FRAME : max(end, start + 1) * FRAME], " ".join(words), starts)
+            sound = own[start * FRAME : max(end, start + 1) * FRAME].copy()
+            part = as_part(self.codes(identity(Clip(sound)), sound.view), " ".join(words), starts)
             replies.append({"role": "assistant", "content": [part | {"at": start - cut}]})
             if (end - cut) * FRAME_SECONDS > PIECE_SECONDS and end + 1 < len(heard):
                 yield piece(end + 1)
@@ -106,6 +109,19 @@ class Coder:
             raise InputError(f"{out} is a folder or the corpus itself; name a new .jsonl file")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_rows(out, tqdm(self.rows(corpus, stereo), out.stem, len(corpus), mininterval=1))
+
+
+def as_part(codes: list[list[int]], text: str | None, starts: list[float] | None) -> dict:
+    firsts = [round(start / FRAME_SECONDS) for start in starts or []]
+    if firsts and firsts[-1] > len(codes) + 1:
+        raise InputError(f"a word starts at {firsts[-1] * FRAME_SECONDS:.1f} s, after its clip has ended")
+    return {"type": "codes", "codes": codes, "text": text} | ({"first_frames": firsts} if firsts else {})
+
+
+def identity(clip: Clip) -> Hashable:
+    """Equal for two mentions of the same sound, without decoding it."""
+    source = clip.source.read_bytes() if isinstance(clip.source, Path) and clip.source.is_file() else clip.source
+    return hashlib.sha256(bytes(source)).digest(), clip.offset, clip.duration
 
 
 def read_turns(path: Path, duration: float) -> list[list[tuple[str, float, float]]]:

@@ -132,7 +132,7 @@ class Exam:
         if not is_remote and store.is_voila(self.model):
             ears = None if self.task in ("asr", "translation") else whisper(store.SMALL_ENCODER, self.language)
             return partial(ask_and_mark, self.task, partial(voila, Talker(self.model), ears), judge=self.judge)
-        reply = partial(remote, self.model) if is_remote else partial(local, store.load(self.model))
+        reply = partial(remote, self.model) if is_remote else partial(local, fuse(store.load(self.model)))
         respond: Respondent = partial(reply, self.max_tokens, self.thinking)
         if self.cascade:
             respond = partial(cascade, whisper(self.cascade, self.language), respond)

@@ -148,6 +148,7 @@ def main(
     thinking: bool = False,
     temperature: float = 0.0,
     max_tokens: int = 256,
+    int8: bool = False,
 ) -> None:
     """Print a model's reply to a clip, to text, or to both. A tool call is printed as one line of JSON.
 
@@ -159,6 +160,7 @@ def main(
         thinking: Let a model that can think do so first.
         temperature: 0 always takes the likeliest token.
         max_tokens: The longest reply.
+        int8: Round the decoder's weights to 8 bits, which a CPU decodes faster.
     """
     if not (clip or prompt) or temperature < 0 or max_tokens < 1:
         raise InputError("give a clip or a --prompt, a --temperature of 0 or more, and a --max-tokens of 1 or more")
@@ -166,7 +168,7 @@ def main(
     parts: list[dict] = [{"type": "text", "text": TRANSCRIBE if transcribe else prompt}]
     if clip:
         parts.append({"type": "audio", "clip": Clip(audio.read(clip))})
-    loaded = fuse(store.load(model))
+    loaded = fuse(store.load(model), int8)
     tools = loaded.config.get("tools", []) if not transcribe else []
     asked = Conversation([{"role": "user", "content": parts}], tools)
     [reply] = generate(loaded, [asked], max_tokens, temperature, thinking)

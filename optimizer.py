@@ -28,7 +28,8 @@ class Optimizer:
         self.recipe, self.trained = recipe, {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices = [p for name, p in self.trained.items() if recipe.muon and ".layers." in name and p.ndim == 2]
         projector = [p for name, p in self.trained.items() if name.startswith("projector.")]
-        rest = list({*self.trained.values()} - {*matrices, *projector})
+        taken = {*matrices, *projector}
+        rest = [p for p in self.trained.values() if p not in taken]
         peaks = (rest, recipe.learning_rate), (projector, recipe.projector_learning_rate or recipe.learning_rate)
         groups = [{"params": params, "peak": peak} for params, peak in peaks if params]
         self.parts: list[torch.optim.Optimizer] = []

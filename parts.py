@@ -19,7 +19,7 @@ from voila import VOILA, AudioTransformer, Marks, code_rows
 
 
 @dataclass
-class Speech:
+class VoilaParts:
     """[model.voila]"""
 
     voices: str  # the library, a folder that speaker.py made
@@ -44,7 +44,7 @@ class Parts:
     projector_width: int = 4096
     pad_short_clips: bool = False  # as the released model does: 3 s of silence before a clip of under 2 s
     trim_silence: bool = False
-    voila: Speech | None = None
+    voila: VoilaParts | None = None
 
     def __post_init__(self) -> None:
         if self.path and vars(self) != {key: getattr(Parts, key) for key in vars(self)} | {"path": self.path}:
@@ -96,14 +96,14 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
     return blueprint
 
 
-def with_codes(parts: Parts, speech: Speech, seed: int) -> Blueprint:
+def with_codes(parts: Parts, voila: VoilaParts, seed: int) -> Blueprint:
     """Grow a backbone's vocabulary by the marks and the codes, and give it an audio transformer."""
-    if not Path(speech.voices).is_dir():
-        raise InputError(f"model.voila.voices: {speech.voices} is not a folder; speaker.py makes a library")
+    if not Path(voila.voices).is_dir():
+        raise InputError(f"model.voila.voices: {voila.voices} is not a folder; speaker.py makes a library")
     torch.manual_seed(seed)
-    entries = codec.load(speech.codec).quantizer.entries()
+    entries = codec.load(voila.codec).quantizer.entries()
     if isinstance(parts.decoder, dict):
-        tokenizer = byte_tokenizer(Path(speech.words).read_text("utf-8-sig") if speech.words else "")
+        tokenizer = byte_tokenizer(Path(voila.words).read_text("utf-8-sig") if voila.words else "")
         sizes = {"vocab_size": max(tokenizer.controls.values()) + 1, "tie_word_embeddings": False} | parts.decoder
         backbone = Blueprint(RELEASED | {"text_config": sizes}, tokenizer, {})
         random = backbone.skeleton()
@@ -113,15 +113,15 @@ def with_codes(parts: Parts, speech: Speech, seed: int) -> Blueprint:
     else:
         backbone = open_model(str(parts.decoder)).backbone()
 
-    text_config, K, A = copy.deepcopy(backbone.config["text_config"]), entries.shape[1], speech.audio_width
+    text_config, K, A = copy.deepcopy(backbone.config["text_config"]), entries.shape[1], voila.audio_width
     text_config.pop("vision_config", None)
     sizes = text_config.get("text_config", text_config)
     sizes["vocab_size"] += len(Marks._fields) + 2 * LEVELS * K
     depth = {"model_type": "qwen3", "hidden_size": A, "intermediate_size": 11 * A // 4, "head_dim": 32}
-    depth |= {"num_attention_heads": A // 32, "num_hidden_layers": speech.audio_layers}
+    depth |= {"num_attention_heads": A // 32, "num_hidden_layers": voila.audio_layers}
     config = RELEASED | {"model_type": VOILA, "text_config": text_config, "audio_transformer_config": depth}
-    config |= {"codec": speech.codec, "codebook_size": K, "voice_width": speech.voice_width}
-    blueprint = Blueprint(config, backbone.tokenizer, dict(backbone.tensors), Path(speech.voices))
+    config |= {"codec": voila.codec, "codebook_size": K, "voice_width": voila.voice_width}
+    blueprint = Blueprint(config, backbone.tokenizer, dict(backbone.tensors), Path(voila.voices))
 
     model, D = blueprint.skeleton(), sizes["hidden_size"]
     for name, _ in released_names(model):
@@ -131,7 +131,7 @@ def with_codes(parts: Parts, speech: Speech, seed: int) -> Blueprint:
             new = torch.cat([marks, code_rows(entries, D), code_rows(entries, D)])
             blueprint.tensors[name] = torch.cat([words, loudness * new])
             if name.endswith("embed_tokens.weight"):
-                model.voice_projector = torch.nn.Linear(speech.voice_width, D)
+                model.voice_projector = torch.nn.Linear(voila.voice_width, D)
                 torch.nn.init.normal_(model.voice_projector.weight, std=float(loudness))
     model.audio_transformer = mouth = AudioTransformer(depth, D, K)
     mouth.decoder.embed_tokens.weight.data = code_rows(entries, A)

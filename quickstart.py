@@ -36,6 +36,7 @@ from config import cli, read_toml
 from conversation import Conversation, parse
 from corpora import open_corpus
 from eval import evaluate
+from fuse import fuse
 from generate import generate
 from pool import leave_with_parent
 from recipe import Recipe
@@ -106,7 +107,7 @@ def make_data(data: Path) -> None:
     (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
 
     # What the backbone itself says to the text: the start of it, which is all that there is time for.
-    backbone = store.load(store.SMALL_DECODER)
+    backbone = fuse(store.load(store.SMALL_DECODER))
 
     def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
         asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]

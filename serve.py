@@ -207,6 +207,7 @@ def main(
     temperature: float | None = None,
     context: int = CONTEXT_TOKENS,
     connections: int = 64,
+    int8: bool = False,
 ) -> None:
     """Serve a model: a page to talk to, and OpenAI's Realtime, chat and transcription endpoints.
 
@@ -222,6 +223,7 @@ def main(
         temperature: 0, the default, always takes the likeliest token. For a Voila model it is that of the codes.
         context: The most tokens that a conversation keeps, if the model takes as many.
         connections: The most sockets and requests at once.
+        int8: Round the decoder's weights to 8 bits, which a CPU decodes faster for a few callers.
     """
     key = api_key or os.environ.get("NANOVOICE_API_KEY")
     if not (key or is_loopback(host)):
@@ -236,7 +238,7 @@ def main(
     if store.is_voila(model):
         assistant = Host(Path(model).name, Talker(model), voice or "", temperature)
     else:
-        engine = Engine(fuse(store.load(model)), context)
+        engine = Engine(fuse(store.load(model), int8), context)
         assistant = Assistant(Path(model).name, engine, Voice(voice or VOICE), temperature or 0.0, thinking)
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 

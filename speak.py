@@ -47,7 +47,7 @@ class Speech:
         return audio.resample(np.pad(self.waveform, codec.FRAME), codec.RATE, audio.RATE)
 
 
-class Draft:
+class Utterance:
     """One reply as it grows. `words` are those still to be read out, if the text was given."""
 
     def __init__(self, prompt: list[Token], aloud: bool, words: list[list[int]] | None) -> None:
@@ -58,21 +58,25 @@ class Draft:
 
 
 @torch.inference_mode()
-def complete(model: VoilaModel, drafts: list[Draft], temperature: float) -> None:
+def complete(model: VoilaModel, utterances: list[Utterance], temperature: float) -> None:
     marks, limit = model.marks, model.decoder.config.max_position_embeddings
-    while drafts := [draft for draft in drafts if draft.tokens[-1] != marks.eos and len(draft.tokens) < limit]:
-        hidden = advance(model, [draft.context for draft in drafts], [draft.tokens for draft in drafts])
-        allowed = [[marks.eos, marks.frame] if draft.may_sound() else [marks.eos] for draft in drafts]
+    while utterances := [
+        utterance for utterance in utterances if utterance.tokens[-1] != marks.eos and len(utterance.tokens) < limit
+    ]:
+        hidden = advance(
+            model, [utterance.context for utterance in utterances], [utterance.tokens for utterance in utterances]
+        )
+        allowed = [[marks.eos, marks.frame] if utterance.may_sound() else [marks.eos] for utterance in utterances]
         chosen = [model.choose(row, options) for row, options in zip(F.linear(hidden, model.head), allowed)]
         sounding = [i for i, token in enumerate(chosen) if token == marks.frame]
         frames = iter(model.audio_transformer.sample(hidden[sounding], temperature) if sounding else [])
-        for draft, token in zip(drafts, chosen):
+        for utterance, token in zip(utterances, chosen):
             if token == marks.frame:
-                draft.tokens.append(Frame(next(frames), None))
-            elif draft.words is None:
-                draft.tokens.append(token)
+                utterance.tokens.append(Frame(next(frames), None))
+            elif utterance.words is None:
+                utterance.tokens.append(token)
             else:
-                draft.tokens += draft.words.pop(0) if draft.words else [marks.eos]
+                utterance.tokens += utterance.words.pop(0) if utterance.words else [marks.eos]
 
 
 class Talker:
@@ -90,24 +94,24 @@ class Talker:
             return self.chat.voice(list(library.make(Path(given))))
         return self.chat.voice(given or next(iter(library.names()), None))
 
-    def draft(self, conversation: Conversation, voice: Vector | None) -> Draft:
+    def begin(self, conversation: Conversation, voice: Vector | None) -> Utterance:
         with located(conversation.where):
             prompt, text = self.chat.prompt(self.coder.chat(conversation), voice), voice and script(conversation)
             if len(prompt) >= (limit := self.model.decoder.config.max_position_embeddings):
                 raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
-        return Draft(prompt, bool(voice), self.chat.words(text) if text else None)
+        return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
     def reply(
         self, requests: Iterable[tuple[Conversation, Vector | None]], temperature: float = TEMPERATURE
     ) -> Iterator[Speech]:
         """In order. A request with no voice gets a written reply."""
         remaining = iter(requests)
-        while drafts := [self.draft(*request) for request in islice(remaining, BATCH_SIZE)]:
-            complete(self.model, drafts, temperature)
-            for draft in drafts:
-                if draft.words is not None and draft.tokens[-1] != self.model.marks.eos:
+        while utterances := [self.begin(*request) for request in islice(remaining, BATCH_SIZE)]:
+            complete(self.model, utterances, temperature)
+            for utterance in utterances:
+                if utterance.words is not None and utterance.tokens[-1] != self.model.marks.eos:
                     raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
-                text, codes = self.chat.separate(draft.tokens[draft.start :])
+                text, codes = self.chat.separate(utterance.tokens[utterance.start :])
                 yield Speech(text, self.coder.codec.decode(torch.tensor(codes)))
 
 

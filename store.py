@@ -10,7 +10,10 @@ if __name__ == "__main__":
 
     flags.check("store")
 
+import ctypes
+import functools
 import json
+import platform
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -123,9 +126,20 @@ def is_voila(name: str | Path) -> bool:
     return weights.read_config(weights.fetch(name, ["config.json"])).get("model_type") == VOILA
 
 
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc would hand each step's tensors back to the system, and fresh pages cost more than most of their uses."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # constants of malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
 def hardware(precision: str = "auto") -> tuple[torch.device, torch.dtype]:
     """A GPU if there is one, and bf16 wherever the hardware multiplies it natively."""
     cuda = torch.cuda.is_available()
+    if not cuda:
+        keep_freed_memory()
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length, and ours never stay the same
     native = torch.cuda.is_bf16_supported(False) if cuda else torch.cpu._is_avx512_bf16_supported()
     bf16 = precision == "bf16" or (precision == "auto" and native)

@@ -21,7 +21,7 @@ import itertools
 import json
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,19 +32,15 @@ import export
 import fidelity
 import spans
 import spoken
-import store
 import tts
 from audio import RATE, Clip
-from chat import Chat
 from config import InputError, cli, located
-from conversation import TRANSCRIBE, Conversation, speech_task
+from continuation import Outcome, continued
+from conversation import Conversation
 from corpora import Corpus, open_corpus
-from generate import generate
 from pool import cores, in_order
 
 VOICES = (*6 * ["espeak"], "piper:en_US-ljspeech-medium", "piper:en_US-john-medium")
-CONTINUE = "Continue this text in a sentence or two: "
-Outcome = Conversation | InputError
 
 
 @dataclass(frozen=True)
@@ -155,35 +151,6 @@ def is_recorded(source: Conversation) -> bool:
     """Whether each of the user's turns has sound already, as in a speech corpus."""
     turns = [message["content"] for message in source.messages if message["role"] == "user"]
     return bool(turns) and all(any(part["type"] == "audio" for part in turn) for turn in turns)
-
-
-def continued(outcomes: Iterator[Outcome], backbone: str) -> Iterator[Outcome]:
-    """Let the backbone write targets from the text view (4.1): a transcript is continued, an open chat answered."""
-    model = store.load(backbone)
-    chat = Chat(model)
-
-    def prompt(outcome: Outcome) -> Outcome:
-        if isinstance(outcome, InputError):
-            return outcome
-        match outcome.messages[0]["content"]:
-            case [{"type": "text", "text": task}, {"clip": clip, "text": said}] if task == TRANSCRIBE:
-                outcome = replace(outcome, messages=speech_task(CONTINUE, clip, said, None).messages, row=None)
-        try:
-            with located(outcome.where):
-                if len(chat.prompt(outcome, text_view=True)) >= model.decoder.config.max_position_embeddings:
-                    raise InputError("too long for the backbone")
-        except InputError as error:
-            return error
-        return outcome
-
-    while batch := [prompt(outcome) for outcome in itertools.islice(outcomes, 32)]:
-        unanswered = [c for c in batch if isinstance(c, Conversation) and c.messages[-1]["role"] != "assistant"]
-        for conversation, reply in zip(unanswered, generate(model, unanswered, text_view=True)):
-            calls = [{"type": "function", "function": call} for call in reply.calls]
-            answer: dict = {"role": "assistant", "content": [{"type": "text", "text": reply.content}]}
-            answer |= {"finish_reason": "length"} if reply.cut else {}
-            conversation.messages = [*conversation.messages, answer | ({"tool_calls": calls} if calls else {})]
-        yield from batch
 
 
 def read(sources: Corpus | list[Conversation], index: int) -> Outcome:

@@ -75,7 +75,9 @@ class LocalTeacher(Teacher):
         return self.model.decoder.head
 
     def collect(self) -> list[Tensor]:
-        return [read(self.model, view) for view in self.views]
+        # With nothing to read it may rest, unless it is a sharded student, whose peers would wait for it.
+        resting = self.head.new_empty(0, self.head.shape[1]) if not self.cluster.group else None
+        return [read(self.model, view) if view.rows or resting is None else resting for view in self.views]
 
 
 class RemoteTeacher(Teacher):

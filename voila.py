@@ -61,7 +61,7 @@ class Frame(NamedTuple):
     heard: Codes | None
 
 
-class Voice(NamedTuple):
+class VoiceMark(NamedTuple):
     """A special token, to whose embedding a speaker's vector is added."""
 
     mark: int
@@ -138,7 +138,7 @@ class VoilaModel(SpeechModel):
     def ids(self, token: Any) -> list[int]:
         """The 2 * L ids whose embeddings are averaged. What is alone at its position fills both streams."""
         if not isinstance(token, Frame):
-            return [token.mark if isinstance(token, Voice) else token] * 2 * LEVELS
+            return [token.mark if isinstance(token, VoiceMark) else token] * 2 * LEVELS
         spoken, heard = self.level_starts[:LEVELS], self.level_starts[LEVELS:]
         own = [*map(add, spoken, token.own)] if isinstance(token.own, tuple) else [token.own] * LEVELS
         return own + ([*map(add, heard, token.heard)] if token.heard else own)
@@ -146,7 +146,7 @@ class VoilaModel(SpeechModel):
     def embed(self, tokens: list[Token]) -> Tensor:
         ids = torch.tensor([self.ids(token) for token in tokens], device=self.device)
         embeds = self.decoder.embed(ids)
-        voices = {i: token.vector for i, token in enumerate(tokens) if isinstance(token, Voice)}
+        voices = {i: token.vector for i, token in enumerate(tokens) if isinstance(token, VoiceMark)}
         vectors = embeds.new_tensor(list(voices.values())).view(len(voices), self.voice_projector.in_features)
         return embeds.index_add(0, self.tensor(list(voices)), self.voice_projector(vectors).to(embeds.dtype))
 

@@ -26,7 +26,7 @@ from conversation import SAY, Conversation, expect
 from model import Token
 from rvq import LEVELS
 from speaker import Vector, as_vector
-from voila import Codes, Frame, Voice, VoilaModel
+from voila import Codes, Frame, VoiceMark, VoilaModel
 
 SIDES = "user", "assistant"
 
@@ -95,8 +95,8 @@ class VoilaChat:
         if voice is None:
             return tokens
         if script(conversation) is None:
-            return [*tokens, m.chat_voice_start, Voice(m.chat_voice, voice), m.chat_voice_end]
-        return [*tokens, m.tts_voice_start, Voice(m.tts_voice, voice), m.tts_voice_end]
+            return [*tokens, m.chat_voice_start, VoiceMark(m.chat_voice, voice), m.chat_voice_end]
+        return [*tokens, m.tts_voice_start, VoiceMark(m.tts_voice, voice), m.tts_voice_end]
 
     def sequence(self, conversation: Conversation, voice: Vector | None) -> Turn:
         turn = Turn(self.opening(conversation, voice), [])

@@ -78,22 +78,27 @@ def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable
     return lambda waveform: int(network(columns(waveform)).softmax(1).sum(0).argmax())
 
 
-def synthesis(talker: Talker, rows: list[Conversation], recognise: Recogniser) -> list[Record]:
-    """Each row asks "Say: ...", and has a recording of that in its voice. The classifier never hears a row's own."""
-    for row in rows:
+def synthesis(
+    talker: Talker, rows: list[Conversation], recognise: Recogniser, examples: Sequence[Conversation] = ()
+) -> list[Record]:
+    """Each row asks "Say: ...", and has a recording of that in its voice.
+
+    The classifier learns from the other rows' recordings, and from those of any more `examples`.
+    """
+    for row in (everything := [*rows, *examples]):
         if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
             raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
-    voices, tokenizer = [voice_of(talker, row) for row in rows], talker.coder.codec
-    clips = [row.parts("audio")[-1]["clip"] for row in rows]
+    voices, tokenizer = [voice_of(talker, row) for row in everything], talker.coder.codec
+    clips = [row.parts("audio")[-1]["clip"] for row in everything]
     made = [speech.heard for speech in talker.reply(zip((question(row)[0] for row in rows), voices))]
     real = [Speech("", tokenizer.decode(tokenizer.encode(clip.at(codec.RATE)))).heard for clip in clips]
     records: list[Record] = []
-    for row, got, best in zip(rows, recognise(made), recognise(real)):
+    for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
         wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
         records.append({"wanted": script(row), "got": got, "marks": {"wer": wer, "round_trip_wer": floor}})
     numbers = [[*dict.fromkeys(voices)].index(voice) for voice in voices]
     for fold in range(FOLDS if max(numbers) and len(rows) >= FOLDS else 0):
-        others = [i for i in range(len(rows)) if i % FOLDS != fold]
+        others = [i for i in range(len(everything)) if i % FOLDS != fold or i >= len(rows)]
         classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
         for i in range(fold, len(rows), FOLDS):
             records[i]["marks"]["voice_match"] = [classify(made[i]) == numbers[i], 1]

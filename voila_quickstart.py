@@ -84,12 +84,13 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
     torch.manual_seed(0)
     talker, recognise, data = Talker(out / "model"), whisper(store.SMALL_ENCODER, "en"), out / "data"
     questions, readings = (list(open_corpus(data / f"test-{name}.jsonl")) for name in ("questions", "readings"))
+    trained = open_corpus(data / "tts.jsonl")
     every_answer = [answer for _, answer in voila_data.exchanges(home.practice, 5000)]
     (out / "samples").mkdir(exist_ok=True)
     write_samples(talker, out)
     records = {
         "asr": voila_eval.recognition(talker, questions),
-        "tts": voila_eval.synthesis(talker, readings, recognise),
+        "tts": voila_eval.synthesis(talker, readings, recognise, [trained[-i] for i in range(1, 241)]),
         "answers": voila_eval.answers(talker, questions, recognise, every_answer),
         "turns": voila_eval.turns(talker, questions, CALLS),
     } | {str(path): voila_eval.recognition(talker, list(open_corpus(path, "test"))) for path in human}

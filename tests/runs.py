@@ -26,6 +26,7 @@ import train
 import weights
 from config import InputError, build
 from data import POOL, Mixture
+from optimizer import Optimizer
 from recipe import Recipe, read_recipe
 
 ROOT = Path(__file__).parents[1]
@@ -149,7 +150,7 @@ def stop_launcher():
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-PLACES = {"step": (train.Student, "update"), "read": (teacher, "read"), "save": (checkpoint, "transfer")}
+PLACES = {"step": (Optimizer, "update"), "read": (teacher, "read"), "save": (checkpoint, "transfer")}
 HARMS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: signal.raise_signal(signal.SIGTERM),
@@ -183,11 +184,11 @@ def work(recipe, out, teachers, harm, trace):
     with ExitStack() as stack:
         stack.enter_context(patch.object(metrics, "plot"))
         stack.enter_context(patch.object(weights, "SHARD_BYTES", 2**17))
-        stack.enter_context(after(train.Student, "update", weigh))
+        stack.enter_context(after(train.Student, "backward", weigh))
         if harm and harm[0] == rank:
             stack.enter_context(harming(out, *harm[1:]))
         if trace:
-            for owner, name in (dist.Work, "wait"), (train.Student, "update"), (checkpoint, "save"):
+            for owner, name in (dist.Work, "wait"), (Optimizer, "update"), (checkpoint, "save"):
                 stack.enter_context(after(owner, name, mark(name)))
             stack.enter_context(after(dist.Work, "is_completed", mark("poll")))
             stack.enter_context(Recorder(report["calls"]))

@@ -1,16 +1,14 @@
 import asyncio
-import copy
 
 import numpy as np
 import pytest
-import torch
 from callers import Scripted, asynchronous, eventually, tiny_model
 
 import engine as engine_module
 from audio import Clip
 from conversation import Conversation
-from engine import Engine, Job, Prepacked, TooLong, prepack
-from generate import Context, generate, next_logits
+from engine import Engine, Job, TooLong
+from generate import generate
 
 
 def question(text, seconds=0.7):
@@ -78,12 +76,3 @@ async def test_prompt_and_reply_stay_inside_the_context():
     for length in (64, 100_000):
         with pytest.raises(TooLong):
             engine.prompt(question("a" * length))
-
-
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU that multiplies bf16")
-def test_prepacked_weights_give_the_same_logits():
-    plain, packed = (copy.deepcopy(tiny_model()).bfloat16() for _ in range(2))
-    prompt = Engine(plain, 2048).prompt(question("hello"))
-    expected, actual = (next_logits(model, [Context()], [prompt]) for model in (plain, prepack(packed)))
-    assert sum(isinstance(module, Prepacked) for module in packed.modules()) == 2 * 7
-    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)

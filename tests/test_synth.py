@@ -22,8 +22,10 @@ import store
 import synth
 import tts
 from config import InputError
+from continuation import CONTINUE
 from conversation import parse, transcription
 from corpora import open_corpus
+from generate import generate
 from synth import Steps, synthesise
 
 ROOT = Path(__file__).parents[1]
@@ -228,12 +230,10 @@ def test_the_backbone_continues_transcripts_and_answers_open_chats(tmp_path, toy
     lost = transcription(audio.Clip(tmp_path / "gone.flac"), "gone")
     synthesise([recorded, lost, asked], tmp_path / "out", Steps(**QUICK), 1, str(tmp_path / "model"))
     results = list(open_corpus(tmp_path / "out"))
-    assert [text_view(c)[0]["content"] for c in results] == [synth.CONTINUE + "upon", "Why?"]
+    assert [text_view(c)[0]["content"] for c in results] == [CONTINUE + "upon", "Why?"]
     assert len(results[0].parts("audio")[0]["clip"].waveform) == 8000
     assert "gone.flac not found" in rows(tmp_path / "out/rejected.jsonl")[0]["reason"]
     targets = [text_view(conversation)[1]["content"] for conversation in results]
     for conversation in results:
         conversation.messages.pop()
-    assert targets == [
-        reply.content for reply in synth.generate(store.load(tmp_path / "model"), results, text_view=True)
-    ]
+    assert targets == [reply.content for reply in generate(store.load(tmp_path / "model"), results, text_view=True)]

@@ -33,6 +33,7 @@ import train
 from chat import Chat
 from config import InputError
 from data import Mixture, Source, batches
+from optimizer import schedule
 from parts import Parts, assemble
 from recipe import read_recipe
 
@@ -78,7 +79,7 @@ def test_the_loss_falls_and_the_run_reports_itself(whole):
 
 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():
-    shares = [train.schedule(step, toy(steps=100)) for step in (1, 10, 20, 60, 100)]
+    shares = [schedule(step, toy(steps=100)) for step in (1, 10, 20, 60, 100)]
     assert shares == pytest.approx([0.05, 0.5, 1, 0.55, 0.1])
 
 
@@ -303,12 +304,12 @@ def test_a_layout_that_cannot_work_is_refused(offline, recipe, machines, teacher
 def test_the_plan_counts_the_bytes_that_training_holds(tmp_path):
     recipe, held = toy("toy-gemma", steps=1, precision="bf16"), {}
 
-    def weigh(student, share):
-        moments = [state[name] for state in student.optimizer.state.values() for name in checkpoint.MOMENTS]
+    def weigh(student, *args):
+        moments = student.optimizer.moments(0).values()
         held["weights"] = sum(parameter.nbytes for parameter in student.model.parameters())
         held["gradients and AdamW"] = 1.5 * sum(moment.nbytes for moment in moments)
 
-    with after(train.Student, "update", weigh):
+    with after(train.Student, "backward", weigh):
         run(recipe, tmp_path)
     for parts in recipe.model, Parts(str(tmp_path / "model")):
         model = recipe.thaw(plan.skeleton(plan.model_config(parts)), torch.bfloat16)

@@ -6,12 +6,16 @@ from unittest.mock import patch
 import pytest
 import torch
 from runs import column, job, launch, reports, run, torchrun, toy
+from voices import noise, toy_recipe
 
+import codec
 import store
 from chat import question
 from data import Source
+from duplex import Call
 from generate import generate
 from toy import ToyCorpus
+from voila_chat import VoilaChat
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +53,13 @@ def test_cuda_follows_the_cpu_through_a_resume(name, stage, sharded, tmp_path):
     model = store.load(tmp_path / "speech" / "model")
     [reply] = generate(model, [question(ToyCorpus("transcripts")[0])[0]], max_tokens=4)
     assert model.device.type == "cuda" and reply.raw
+
+
+def test_voila_on_cuda_follows_the_cpu_and_takes_a_call(tmp_path):
+    recipe = toy_recipe(tmp_path, steps=6, precision="bf16", learning_rate=1e-3, muon=True)
+    assert column(run(recipe, tmp_path / "gpu")) == pytest.approx(on_the_cpu(recipe, tmp_path / "cpu"), abs=0.08)
+    chat, sound = VoilaChat(store.load(tmp_path / "gpu/model")), noise(20)
+    here, there = (codec.load(tmp_path / "codec", device) for device in ("cuda", "cpu"))
+    assert (here.encode(sound) == there.encode(sound)).float().mean() > 0.9
+    call = Call(chat, here, chat.voice("ada"))
+    assert len([call.sound(beat) for beat in call.hear(sound)]) == 20

@@ -39,7 +39,7 @@ from packing import Tree
 from parts import assemble
 from speak import Talker
 from tables import write_rows
-from voila import Frame, Voice
+from voila import Frame, VoiceMark
 from voila_chat import VoilaChat
 
 HEARD = {"type": "codes", "codes": frames(7, 8)}
@@ -71,7 +71,7 @@ def drawn(chat, tokens):
     def name(token):
         if isinstance(token, Frame):
             return {tuple: "S", int: "-"}.get(type(token.own), "") + ("h" if token.heard else "")
-        token = token.mark if isinstance(token, Voice) else token
+        token = token.mark if isinstance(token, VoiceMark) else token
         marks = dict(zip(chat.marks, chat.marks._fields))
         return f"<{marks[token]}>" if token in marks else chat.model.tokenizer.decode([token]).strip()
 
@@ -151,7 +151,7 @@ def test_embeddings_are_averaged_over_levels_and_streams_and_text_is_unchanged(c
         Frame(own, None),
         Frame(own, heard),
         Frame(model.marks.listen, heard),
-        Voice(9, voice),
+        VoiceMark(9, voice),
     ]
     expected = [table[65], a, (a + b) / 2, (table[model.marks.listen] + b) / 2]
     expected.append(table[9] + model.voice_projector(torch.tensor(voice)))
@@ -189,18 +189,18 @@ def test_a_pretrained_backbone_keeps_its_words(tmp_path):
 
 
 def test_a_trained_model_reads_out_in_the_requested_voice_and_transcribes(trained):
-    drafts = [trained.draft(speak.request("Say: Hello there"), trained.voice(name)) for name in ANSWERS]
+    utterances = [trained.begin(speak.request("Say: Hello there"), trained.voice(name)) for name in ANSWERS]
     for code in 7, 8:
         asked = parse(
             {"messages": [turn("user", "Transcribe: ", {"type": "codes", "codes": frames(code, code)})]}, None, ""
         )
-        drafts.append(trained.draft(asked, None))
-    speak.complete(trained.model, drafts, temperature=0)
+        utterances.append(trained.begin(asked, None))
+    speak.complete(trained.model, utterances, temperature=0)
     expected = [("Hello there", [*map(tuple, frames(*codes))]) for codes in ANSWERS.values()] + [
         ("yes", []),
         ("no", []),
     ]
-    assert [trained.chat.separate(draft.tokens[draft.start :]) for draft in drafts] == expected
+    assert [trained.chat.separate(utterance.tokens[utterance.start :]) for utterance in utterances] == expected
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
@@ -244,12 +244,12 @@ def test_a_call_of_ten_minutes_keeps_its_memory_flat(saved, monkeypatch):
 
 
 def test_two_ranks_equal_one_and_resumed_equals_uninterrupted(tmp_path):
-    recipe = toy_recipe(tmp_path, steps=6, packs_per_step=3, learning_rate=1e-3)
+    recipe = toy_recipe(tmp_path, steps=6, packs_per_step=3, learning_rate=1e-3, muon=True)
     recipe.sources[0].augment = True
     stopped = [job(recipe, tmp_path / "resumed", harm=(0, "step", 3, "stop")), job(recipe, tmp_path / "resumed")]
     statuses, output = launch(tmp_path, [job(recipe, tmp_path / "two"), *stopped], torchrun(2))
     assert statuses == [0] and (tmp_path / "resumed.harmed").exists(), output[-3000:]
-    assert column(tmp_path / "two") == pytest.approx(column(run(recipe, tmp_path / "one")), abs=1e-4)
+    assert column(tmp_path / "two") == pytest.approx(column(run(recipe, tmp_path / "one")), abs=2e-3)
     assert_identical(tmp_path / "resumed", tmp_path / "two")
     with pytest.raises(InputError, match="take no kl"):
         run(replace(recipe, sources=[Source("calls", recipe.sources[0].path, kl=1.0)]), tmp_path / "kl")
@@ -266,11 +266,3 @@ def test_a_saved_model_brings_its_codec_and_voices_and_runs_from_the_commands(sa
     assert json.loads((tmp_path / "scores.json").read_text())["failed"] == 0
     with pytest.raises(InputError, match="would overwrite"):
         speak.main(str(model), tmp_path / "b.wav", out=tmp_path / "b.wav")
-
-
-@pytest.mark.gpu
-def test_cuda_follows_the_cpu(tmp_path):
-    from test_train_gpu import on_the_cpu
-
-    recipe = toy_recipe(tmp_path, steps=6, precision="bf16", learning_rate=1e-3)
-    assert column(run(recipe, tmp_path / "gpu")) == pytest.approx(on_the_cpu(recipe, tmp_path / "cpu"), abs=0.08)

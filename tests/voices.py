@@ -12,7 +12,7 @@ import codec
 import store
 import train_codec
 from data import Source
-from parts import Parts, Speech, assemble
+from parts import Parts, VoilaParts, assemble
 from recipe import Recipe
 from speaker import SpeakerEncoder
 from tables import write_rows
@@ -46,8 +46,8 @@ def tiny_parts(folder, decoder=DECODER):
     for name in "ada", "bob":
         (folder / f"voices/{name}.json").write_text(json.dumps(torch.randn(64).tolist()))
     (folder / "words.txt").write_text("Hello there, yes no Say Transcribe")
-    speech = Speech(str(folder / "voices"), str(folder / "codec"), 64, 1, 32, str(folder / "words.txt"))
-    return Parts(decoder=decoder, voila=speech)
+    voila = VoilaParts(str(folder / "voices"), str(folder / "codec"), 64, 1, 32, str(folder / "words.txt"))
+    return Parts(decoder=decoder, voila=voila)
 
 
 def tiny_voila(folder):
