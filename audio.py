@@ -137,9 +137,11 @@ def write(path: Path, waveform: np.ndarray, rate: int = RATE) -> None:
 
 
 def resample(waveform: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:
+    if from_rate == to_rate:
+        return waveform
     import soxr
 
-    return waveform if from_rate == to_rate else soxr.resample(waveform, from_rate, to_rate)
+    return soxr.resample(waveform, from_rate, to_rate)
 
 
 def trim(waveform: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ Shapes: B examples, T tokens, S frames, V vocabulary.
 """
 
 import copy
+import gc
 import random
 import statistics
 import sys
@@ -171,6 +172,7 @@ def run() -> list[dict[str, Any]]:
                 "tuned": peer.rate(corpus, size, steps, True),
             }
             del peer
+            gc.collect()
             for name, other in (theirs | {"floor": peak / flops}).items():
                 case = {"case": f"stage {stage}, {source.name}", "peer": name, "speedup": rate / other}
                 rows.append(
