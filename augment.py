@@ -67,6 +67,8 @@ def microphone(size: int, rng: np.random.Generator) -> np.ndarray:
 
 def garble(codes: list[list[int]], rng: np.random.Generator) -> list[list[int]]:
     """For Voila, whose sound is encoded once: some codes give way to those of other frames of the clip."""
-    wrong = rng.random((len(codes), 4)) < GARBLED
+    if any(type(frame) is not list or len(frame) != len(GARBLED) for frame in codes):
+        return codes  # for voila_chat.py to refuse
+    wrong = rng.random((len(codes), len(GARBLED))) < GARBLED
     others = np.where(wrong, rng.integers(len(codes), size=wrong.shape), np.arange(len(codes))[:, None])
     return [[codes[other][level] for level, other in enumerate(frame)] for frame in others.tolist()]

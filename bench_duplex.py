@@ -1,7 +1,7 @@
 """Can a call keep up? Each 80 ms frame must be encoded, answered and decoded before the next has arrived.
 
-The wait for the first sound is counted from the caller's last sound. It has three parts: the rest of the frame in
-which they stopped, the frames that the model chooses to wait, and the work on the last of those.
+The wait for the first sound runs from the caller's last sound to the model's first audible sample. Most of it is the
+silence that the model was taught to wait for. The least that any model could have is one frame and the work on it.
 """
 
 import random
@@ -21,6 +21,7 @@ from speak import Talker
 from timing import now
 
 MODEL, PAPER_MS, REQUESTS = "runs/voila/model", 195, 16
+AUDIBLE = 0.02
 
 
 def run() -> list[dict]:
@@ -29,27 +30,28 @@ def run() -> list[dict]:
     talker, rng = Talker(MODEL), random.Random(0)
     call = Call(talker.chat, talker.coder.codec, talker.voice(None))
     laps: dict[str, list[float]] = {"listening": [], "speaking": []}
-    waits, firsts = [], []
-    for text, _ in voila_data.exchanges(home.command, REQUESTS + 1, test=True):
+    waits = []
+    for text, _ in voila_data.exchanges(home.command, REQUESTS, test=True):
         speech = audio.resample(voila_data.utter(text, rng.choice(voila_data.callers()), rng), audio.RATE, codec.RATE)
         sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
         for end in range(FRAME, len(sound) + 1, FRAME):
             start = now()
             [beat] = call.hear(sound[end - FRAME : end])
-            call.sound(beat)
+            audible = np.flatnonzero(np.abs(call.sound(beat)) > AUDIBLE)
             laps["speaking" if beat.codes else "listening"].append(seconds := now() - start)
-            if beat.codes and end >= len(speech) and not answered:
-                waits.append((end - len(speech)) / codec.RATE + seconds)
-                firsts.append(seconds)
-                answered = True
+            if len(audible) and not answered and end >= len(speech):
+                waits.append((end + audible[0] - len(speech)) / codec.RATE + seconds)
+            answered |= len(audible) > 0  # an answer that cuts the caller off is not timed
+    if not waits:
+        raise InputError(f"{MODEL} answered none of the requests after their end")
     rows = []
     for name, timed in laps.items():
         mean, worst = statistics.mean(timed), np.quantile(timed, 0.99)
         row = {"case": f"a frame, {name}", "peer": "floor", "speedup": FRAME_SECONDS / mean, "headline": True}
         rows.append(row | {"ms": 1000 * mean, "p99_ms": 1000 * worst, "peer_ms": 1000 * FRAME_SECONDS})
     for case, timed in {
-        "first audio, from the caller's last sound": waits,
-        "first audio, from the start of the frame that decides": [FRAME_SECONDS + seconds for seconds in firsts],
+        f"first audio after the caller's last, in {len(waits)} of {REQUESTS} requests": waits,
+        "the least possible: a frame and its work": [FRAME_SECONDS + seconds for seconds in laps["speaking"]],
     }.items():
         ms = 1000 * statistics.median(timed)
         rows.append(

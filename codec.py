@@ -9,6 +9,8 @@ choice, and the modules keep the names of `kyutai/mimi`.
 Shapes: B clips, N samples, T steps, C channels (last, so that a convolution is one matmul), L levels.
 """
 
+import functools
+import zlib
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -167,6 +169,11 @@ class Codec(nn.Module):
         self.upsample = Spread(D, D, 2, depthwise=True)
         self.decoder_transformer = Chain(*(Block(config) for _ in range(config.num_hidden_layers)))
         self.decoder = Chain(Conv(D, C, 7), *up)
+
+    @functools.cached_property
+    def stamp(self) -> int:
+        """A checksum of the first codebook, so that codes of one codec are never taken for another's."""
+        return zlib.crc32(self.quantizer.parts[0].codebooks[0].embed_sum.cpu().numpy().tobytes())
 
     def analyse(self, waveform: Tensor, past: Past) -> Tensor:
         """(B, T * FRAME) -> (B, T, C)."""

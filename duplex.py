@@ -1,6 +1,6 @@
 """A full-duplex call: a frame comes in and a frame goes out, every 80 ms, whoever is talking (Voila, 3.2).
 
-There is no turn detector here, and no rule about interruptions. After each frame the model chooses:
+There is no turn detector here, and nothing but the model hears an interruption. After each frame the model chooses:
 
     listening    <listen> to go on, or <voila> to speak
     speaking     a word, <frame>, or <eos> to stop
@@ -27,7 +27,7 @@ from voila_chat import VoilaChat
 # The chance to stop is spread over a few frames. Waiting for one in which it is the likeliest choice would be late.
 READINESS = math.log(3)
 MAX_TOKENS = 2048  # that a call remembers, if the model takes as many
-LONGEST_WORD = 24  # tokens between two frames, after which the model has to stop: the clock does not wait for text
+MAX_WORD_TOKENS = 24  # between two frames, after which the model has to stop: the clock does not wait for text
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Beat:
 
 class Call:
     def __init__(
-        self, chat: VoilaChat, tokenizer: Codec, voice: Vector, persona: str = "", temperature: float = TEMPERATURE
+        self, chat: VoilaChat, mimi: Codec, voice: Vector, persona: str = "", temperature: float = TEMPERATURE
     ) -> None:
-        self.model, self.marks, self.codec, self.temperature = chat.model, chat.marks, tokenizer, temperature
+        self.model, self.marks, self.codec, self.temperature = chat.model, chat.marks, mimi, temperature
         system = Conversation([{"role": "system", "content": [{"type": "text", "text": persona}]}])
         self.tokens = [*chat.opening(system, voice), self.marks.in_duplex]
         self.opening, self.limit = len(self.tokens), min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
@@ -64,33 +64,39 @@ class Call:
             self.mouth = {}
         return self.codec.decode(torch.tensor([beat.codes] if beat.codes else []), self.mouth)
 
-    @torch.inference_mode()
     def step(self, heard: Codes) -> Beat:
-        model, marks, speaking = self.model, self.marks, self.saying.codes is not None
-        self.tokens.append(Frame(self.saying.codes or marks.listen, heard))
+        """The frame that has just passed held `heard`, and whatever the model was `saying`."""
+        self.tokens.append(Frame(self.saying.codes or self.marks.listen, heard))
         self.forget()
-        written: list[int] = []
-        self.saying = Beat()
-        while marks.eos not in written:
-            hidden = advance(model, [self.context], [self.tokens + [*written]])
+        written, codes = self.decide(speaking=self.saying.codes is not None)
+        self.tokens += written
+        self.saying = Beat(self.model.tokenizer.decode([t for t in written if t < self.marks.system]), codes)
+        return self.saying
+
+    @torch.inference_mode()
+    def decide(self, speaking: bool) -> tuple[list[int], Codes | None]:
+        """The tokens that take no time, up to the next frame; and its codes, unless the model listens."""
+        model, marks, written = self.model, self.marks, list[int]()
+        while len(written) < MAX_WORD_TOKENS:
+            hidden = advance(model, [self.context], [[*self.tokens, *written]])
             logits = F.linear(hidden[0], model.head)
             logits[marks.eos] += READINESS
-            if not (speaking or written):
-                token = model.choose(logits, [marks.listen, marks.voila], words=False)
+            if speaking or written:
+                token = model.choose(logits, [marks.frame, marks.eos])
             else:
-                token = model.choose(logits, [marks.frame, marks.eos]) if len(written) < LONGEST_WORD else marks.eos
+                token = model.choose(logits, [marks.listen, marks.voila], words=False)
+            if token == marks.listen:
+                return [], None
             if token == marks.frame:
-                [self.saying.codes] = model.audio_transformer.sample(hidden, self.temperature)
-            if token in (marks.frame, marks.listen):
+                return written, model.audio_transformer.sample(hidden, self.temperature)[0]
+            if token == marks.eos:
                 break
             written.append(token)
-        self.tokens += written
-        self.saying.text = model.tokenizer.decode([token for token in written if token < marks.system])
-        return self.saying
+        return [*written, marks.eos], None
 
     def forget(self) -> None:
         """Keep memory flat: when the context is full, drop its older half, up to the end of a reply if there is one."""
-        if len(self.tokens) + LONGEST_WORD >= self.limit:
+        if len(self.tokens) + MAX_WORD_TOKENS >= self.limit:
             recent = self.tokens[-self.limit // 2 :]
             start = recent.index(self.marks.eos) + 1 if self.marks.eos in recent[: len(recent) // 2] else 0
             self.tokens[self.opening :] = recent[start:]

@@ -28,7 +28,7 @@ class Host:
 
     def __init__(self, name: str, talker: Talker, voice: str = "", temperature: float | None = None) -> None:
         self.name, self.talker, self.thread = name, talker, ThreadPoolExecutor(1, "model")
-        self.voice = voice or next(iter(talker.model.library.names()), "default")
+        self.voice = voice or talker.default_voice
         self.temperature = TEMPERATURE if temperature is None else temperature
 
     def warm_up(self) -> None:

@@ -39,11 +39,8 @@ REMEMBERED = 50_000  # clips; one that serves several tasks is encoded once
 
 class Coder:
     def __init__(self, name: str = codec.MIMI, language: str = "en-us") -> None:
-        self.codec, self.language, self.known = (
-            codec.load(name, *store.hardware()),
-            language,
-            dict[Hashable, np.ndarray](),
-        )
+        self.codec, self.language = codec.load(name, *store.hardware()), language
+        self.known: dict[Hashable, np.ndarray] = {}
 
     def codes(self, key: Hashable, sound: Callable[[], np.ndarray]) -> list[list[int]]:
         if key not in self.known:
@@ -83,10 +80,15 @@ class Coder:
             return {"messages": [*persona, listened, *replies], "voice": row.get("voice"), "duplex": True}
 
         for turn in turns:
-            start, end = math.floor(turn[0][1] / FRAME_SECONDS + 1e-3), math.ceil(turn[-1][2] / FRAME_SECONDS - 1e-3)
+            # Rounded first, or a time on a frame's edge could fall to either side of it.
+            start, end = (
+                math.floor(round(turn[0][1] / FRAME_SECONDS, 3)),
+                math.ceil(round(turn[-1][2] / FRAME_SECONDS, 3)),
+            )
             words, starts = [word for word, _, _ in turn], [at - start * FRAME_SECONDS for _, at, _ in turn]
-            sound = own[start * FRAME : max(end, start + 1) * FRAME].copy()
-            part = as_part(self.codes(identity(Clip(sound)), sound.view), " ".join(words), starts)
+            sound = own[start * FRAME : max(end, start + 1) * FRAME]
+            codes = self.codes(hashlib.sha256(sound.tobytes()).digest(), sound.copy)
+            part = as_part(codes, " ".join(words), starts)
             replies.append({"role": "assistant", "content": [part | {"at": start - cut}]})
             if (end - cut) * FRAME_SECONDS > PIECE_SECONDS and end + 1 < len(heard):
                 yield piece(end + 1)
@@ -108,7 +110,15 @@ class Coder:
         if out.is_dir() or out.resolve() in [table.path.resolve() for table in corpus.tables]:
             raise InputError(f"{out} is a folder or the corpus itself; name a new .jsonl file")
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_rows(out, tqdm(self.rows(corpus, stereo), out.stem, len(corpus), mininterval=1))
+        write_rows(
+            out,
+            tqdm(
+                (row | {"codec": self.codec.stamp} for row in self.rows(corpus, stereo)),
+                out.stem,
+                len(corpus),
+                mininterval=1,
+            ),
+        )
 
 
 def as_part(codes: list[list[int]], text: str | None, starts: list[float] | None) -> dict:

@@ -131,7 +131,8 @@ class Exam:
             return lambda items: [asyncio.run(ring(item.questions[0], *style)) for item in items]
         if not is_remote and store.is_voila(self.model):
             ears = None if self.task in ("asr", "translation") else whisper(store.SMALL_ENCODER, self.language)
-            return partial(ask_and_mark, self.task, partial(voila, Talker(self.model), ears), judge=self.judge)
+            speak = partial(voila, Talker(self.model), ears, self.max_tokens)
+            return partial(ask_and_mark, self.task, speak, judge=self.judge)
         reply = partial(remote, self.model) if is_remote else partial(local, fuse(store.load(self.model)))
         respond: Respondent = partial(reply, self.max_tokens, self.thinking)
         if self.cascade:

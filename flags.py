@@ -2,6 +2,7 @@
 
 A command's flags are the parameters of its `main`, at the foot of its file. So the first thing that a command does
 is to read its own source, make a `main` with the same signature and no body, and parse the command line with that.
+This has nothing to do with speech, and can be skipped.
 """
 
 import ast

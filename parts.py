@@ -59,8 +59,8 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
     """Join an encoder and a backbone with a new projector. Every rank draws the same random weights."""
     if parts.path:
         return open_model(parts.path)
-    if parts.voila:
-        return with_codes(parts, parts.voila, seed)
+    if parts.voila and parts.decoder:
+        return with_codes(parts.decoder, parts.voila, seed)
     if isinstance(parts.decoder, str):
         blueprint = open_model(parts.decoder)
     else:
@@ -96,34 +96,42 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
     return blueprint
 
 
-def with_codes(parts: Parts, voila: VoilaParts, seed: int) -> Blueprint:
+def random_backbone(sizes: dict, words: str | None) -> Blueprint:
+    tokenizer = byte_tokenizer(Path(words).read_text("utf-8-sig") if words else "")
+    config = {"vocab_size": max(tokenizer.controls.values()) + 1, "tie_word_embeddings": False} | sizes
+    model = Blueprint(RELEASED | {"text_config": config}, tokenizer, {}).skeleton()
+    model.decoder = type(model.decoder)(model.decoder.config)
+    torch.nn.init.normal_(model.decoder.embed_tokens.weight)  # loud, or the first steps would drown the codes' rows
+    return Blueprint(model.config, tokenizer, dict(released_names(model)))
+
+
+def voila_config(backbone: Blueprint, voila: VoilaParts, mimi: codec.Codec) -> dict:
+    text_config, K, width = copy.deepcopy(backbone.config["text_config"]), mimi.config.codebook_size, voila.audio_width
+    text_config.pop("vision_config", None)
+    text_config.get("text_config", text_config)["vocab_size"] += len(Marks._fields) + 2 * LEVELS * K
+    audio_config = {"model_type": "qwen3", "hidden_size": width, "intermediate_size": 11 * width // 4, "head_dim": 32}
+    audio_config |= {"num_attention_heads": width // 32, "num_hidden_layers": voila.audio_layers}
+    config = RELEASED | {"model_type": VOILA, "text_config": text_config, "audio_transformer_config": audio_config}
+    return config | {
+        "codec": voila.codec,
+        "codec_stamp": mimi.stamp,
+        "codebook_size": K,
+        "voice_width": voila.voice_width,
+    }
+
+
+def with_codes(decoder: str | dict, voila: VoilaParts, seed: int) -> Blueprint:
     """Grow a backbone's vocabulary by the marks and the codes, and give it an audio transformer."""
     if not Path(voila.voices).is_dir():
         raise InputError(f"model.voila.voices: {voila.voices} is not a folder; speaker.py makes a library")
     torch.manual_seed(seed)
-    entries = codec.load(voila.codec).quantizer.entries()
-    if isinstance(parts.decoder, dict):
-        tokenizer = byte_tokenizer(Path(voila.words).read_text("utf-8-sig") if voila.words else "")
-        sizes = {"vocab_size": max(tokenizer.controls.values()) + 1, "tie_word_embeddings": False} | parts.decoder
-        backbone = Blueprint(RELEASED | {"text_config": sizes}, tokenizer, {})
-        random = backbone.skeleton()
-        random.decoder = type(random.decoder)(random.decoder.config)
-        torch.nn.init.normal_(random.decoder.embed_tokens.weight)  # loud, or Adam's first steps would drown the codes
-        backbone.tensors = dict(released_names(random))
-    else:
-        backbone = open_model(str(parts.decoder)).backbone()
+    mimi = codec.load(voila.codec)
+    backbone = random_backbone(decoder, voila.words) if isinstance(decoder, dict) else open_model(decoder)
+    blueprint = Blueprint(voila_config(backbone, voila, mimi), backbone.tokenizer, backbone.tensors, Path(voila.voices))
+    model, entries, A = blueprint.skeleton(), mimi.quantizer.entries(), voila.audio_width
+    D = model.decoder.config.hidden_size
 
-    text_config, K, A = copy.deepcopy(backbone.config["text_config"]), entries.shape[1], voila.audio_width
-    text_config.pop("vision_config", None)
-    sizes = text_config.get("text_config", text_config)
-    sizes["vocab_size"] += len(Marks._fields) + 2 * LEVELS * K
-    depth = {"model_type": "qwen3", "hidden_size": A, "intermediate_size": 11 * A // 4, "head_dim": 32}
-    depth |= {"num_attention_heads": A // 32, "num_hidden_layers": voila.audio_layers}
-    config = RELEASED | {"model_type": VOILA, "text_config": text_config, "audio_transformer_config": depth}
-    config |= {"codec": voila.codec, "codebook_size": K, "voice_width": voila.voice_width}
-    blueprint = Blueprint(config, backbone.tokenizer, dict(backbone.tensors), Path(voila.voices))
-
-    model, D = blueprint.skeleton(), sizes["hidden_size"]
+    # What is new starts as loud as the words.
     for name, _ in released_names(model):
         if name.startswith("language_model.") and name.endswith(("embed_tokens.weight", "lm_head.weight")):
             words = blueprint.tensors[name][:].float()
@@ -133,8 +141,8 @@ def with_codes(parts: Parts, voila: VoilaParts, seed: int) -> Blueprint:
             if name.endswith("embed_tokens.weight"):
                 model.voice_projector = torch.nn.Linear(voila.voice_width, D)
                 torch.nn.init.normal_(model.voice_projector.weight, std=float(loudness))
-    model.audio_transformer = mouth = AudioTransformer(depth, D, K)
-    mouth.decoder.embed_tokens.weight.data = code_rows(entries, A)
-    mouth.decoder.head.data = code_rows(entries, A) * A**-0.5
+    model.audio_transformer = fresh = AudioTransformer(model.config["audio_transformer_config"], D, entries.shape[1])
+    fresh.decoder.embed_tokens.weight.data = code_rows(entries, A)
+    fresh.decoder.head.data = code_rows(entries, A) * A**-0.5
     blueprint.tensors |= {name: tensor for name, tensor in released_names(model) if not tensor.is_meta}
     return blueprint

@@ -67,12 +67,14 @@ def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conve
         return [reply for half in halves for reply in local(model, max_tokens, thinking, half)]
 
 
-def voila(talker: Talker, recognise: Recogniser | None, batch: list[Conversation]) -> list[Reply | InputError]:
+def voila(
+    talker: Talker, recognise: Recogniser | None, max_tokens: int, batch: list[Conversation]
+) -> list[Reply | InputError]:
     """With a recogniser, Voila answers aloud, and its reply is what was heard of that (Voila, 4.2)."""
     voice, replies = talker.voice(None) if recognise else None, list[Reply | InputError]()
     for conversation in batch:
         try:
-            [speech] = talker.reply([(conversation, voice)])
+            [speech] = talker.reply([(conversation, voice)], max_tokens=max_tokens)
             replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
         except InputError as error:
             replies.append(error)

@@ -236,6 +236,8 @@ def main(
         raise InputError(f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model")
     assistant: Assistant | Host
     if store.is_voila(model):
+        if int8 or thinking or context != CONTEXT_TOKENS:
+            raise InputError("a Voila model takes no --int8, --thinking or --context")
         assistant = Host(Path(model).name, Talker(model), voice or "", temperature)
     else:
         engine = Engine(fuse(store.load(model), int8), context)

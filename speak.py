@@ -1,7 +1,7 @@
 """Get replies from Voila, turn by turn: a word, its frames, the next word, until <eos>.
 
-The backbone always takes its likeliest token, and only codes are sampled. Asked to read a text out, the model is
-handed each word when it has finished with the last, so that it decides how the text sounds and never what it is (ours).
+The backbone always takes its likeliest token; a temperature applies to the codes alone. Asked to read a text out,
+the model is handed each word when it has finished the last, so it decides how the text sounds, not what it is (ours).
 """
 
 if __name__ == "__main__":
@@ -32,7 +32,7 @@ from speaker import Vector
 from voila import TEMPERATURE, Frame, VoilaModel
 from voila_chat import VoilaChat, script
 
-LONGEST_WORD = 25  # frames
+MAX_WORD_FRAMES, MAX_TOKENS = 25, 2048  # a reply's tokens include its frames
 BATCH_SIZE = 32
 
 
@@ -54,23 +54,21 @@ class Utterance:
         self.tokens, self.start, self.aloud, self.words, self.context = prompt, len(prompt), aloud, words, Context()
 
     def may_sound(self) -> bool:
-        return self.aloud and not all(isinstance(token, Frame) for token in self.tokens[self.start :][-LONGEST_WORD:])
+        return self.aloud and not all(
+            isinstance(token, Frame) for token in self.tokens[self.start :][-MAX_WORD_FRAMES:]
+        )
 
 
 @torch.inference_mode()
-def complete(model: VoilaModel, utterances: list[Utterance], temperature: float) -> None:
+def complete(model: VoilaModel, batch: list[Utterance], temperature: float, max_tokens: int = MAX_TOKENS) -> None:
     marks, limit = model.marks, model.decoder.config.max_position_embeddings
-    while utterances := [
-        utterance for utterance in utterances if utterance.tokens[-1] != marks.eos and len(utterance.tokens) < limit
-    ]:
-        hidden = advance(
-            model, [utterance.context for utterance in utterances], [utterance.tokens for utterance in utterances]
-        )
-        allowed = [[marks.eos, marks.frame] if utterance.may_sound() else [marks.eos] for utterance in utterances]
+    while batch := [u for u in batch if u.tokens[-1] != marks.eos and len(u.tokens) < min(limit, u.start + max_tokens)]:
+        hidden = advance(model, [u.context for u in batch], [u.tokens for u in batch])
+        allowed = [[marks.eos, marks.frame] if u.may_sound() else [marks.eos] for u in batch]
         chosen = [model.choose(row, options) for row, options in zip(F.linear(hidden, model.head), allowed)]
         sounding = [i for i, token in enumerate(chosen) if token == marks.frame]
         frames = iter(model.audio_transformer.sample(hidden[sounding], temperature) if sounding else [])
-        for utterance, token in zip(utterances, chosen):
+        for utterance, token in zip(batch, chosen):
             if token == marks.frame:
                 utterance.tokens.append(Frame(next(frames), None))
             elif utterance.words is None:
@@ -86,13 +84,14 @@ class Talker:
         if not isinstance(model := store.load(name), VoilaModel):
             raise InputError(f"{name} is not a Voila model; `make voila` trains one")
         self.model, self.chat, self.coder = model, VoilaChat(model), Coder(model.config["codec"])
+        self.default_voice = next(iter(model.library.names()), "default")
 
     def voice(self, given: str | None) -> Vector:
         """A name in the model's library, a recording, or a .json vector. By default, the library's first voice."""
         library = self.model.library
         if given and Path(given).suffix:
             return self.chat.voice(list(library.make(Path(given))))
-        return self.chat.voice(given or next(iter(library.names()), None))
+        return self.chat.voice(given or self.default_voice)
 
     def begin(self, conversation: Conversation, voice: Vector | None) -> Utterance:
         with located(conversation.where):
@@ -102,12 +101,15 @@ class Talker:
         return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
     def reply(
-        self, requests: Iterable[tuple[Conversation, Vector | None]], temperature: float = TEMPERATURE
+        self,
+        requests: Iterable[tuple[Conversation, Vector | None]],
+        temperature: float = TEMPERATURE,
+        max_tokens: int = MAX_TOKENS,
     ) -> Iterator[Speech]:
         """In order. A request with no voice gets a written reply."""
         remaining = iter(requests)
         while utterances := [self.begin(*request) for request in islice(remaining, BATCH_SIZE)]:
-            complete(self.model, utterances, temperature)
+            complete(self.model, utterances, temperature, max_tokens)
             for utterance in utterances:
                 if utterance.words is not None and utterance.tokens[-1] != self.model.marks.eos:
                     raise InputError("the text is too long for this model to say at once; give it a sentence at a time")

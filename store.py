@@ -175,6 +175,8 @@ def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = Non
 
 def main(model: str, out: Path, /) -> None:
     """Write a saved model's trained backbone, without its ears, as a folder that transformers loads."""
+    if is_voila(model):
+        raise InputError(f"{model} is a Voila model, whose backbone has codes in its vocabulary and cannot stand alone")
     save(open_model(model).backbone().build(torch.device("cpu"), torch.float32), out)
 
 

@@ -131,6 +131,10 @@ class VoilaChat:
     def turns(self, conversation: Conversation, text_view: bool = False) -> list[Turn]:
         """For training, as chat.Chat.turns."""
         row = conversation.row or {}
+        if row.get("codec") not in (None, self.model.config["codec_stamp"]):
+            raise InputError(
+                f"these codes are another codec's; run encode.py with --codec {self.model.config['codec']}"
+            )
         if row.get("duplex"):
             return [self.call(conversation, self.voice(row.get("voice")))]
         aloud = any(map(speaks, conversation.messages))

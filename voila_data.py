@@ -27,7 +27,7 @@ from codec import FRAME, FRAME_SECONDS, RATE
 from conversation import SAY, TRANSCRIBE
 from pool import cores, in_order
 from tables import write_rows
-from word_times import find_starts
+from word_times import speak_timed
 
 MAN, WOMAN, UNSEEN = (f"piper:en_{name}" for name in ("US-john-medium", "US-ljspeech-medium", "GB-cori-high"))
 # Few neural voices are to be had, so each of two is played at four pitches.
@@ -86,10 +86,9 @@ def ask(data: Path, name: str, text: str, voice: str) -> dict:
 
 def tell(data: Path, name: str, text: str, voice: tuple[str, float]) -> dict:
     """Likewise for the assistant. It starts with a silent frame, or the codec would blur its first sound."""
-    waveform = np.pad(tts.speak(text, voice[0], pitch=voice[1], rate=RATE), (FRAME, 0))
-    audio.write(data / name, np.pad(waveform, (0, -len(waveform) % FRAME)), RATE)
-    starts = find_starts(audio.resample(waveform, RATE, audio.RATE), text)
-    return {"type": "audio", "path": name, "text": text, "starts": [round(start, 2) for start in starts]}
+    waveform, starts = speak_timed(text, *voice, RATE)
+    audio.write(data / name, np.pad(waveform, (FRAME, -len(waveform) % FRAME)), RATE)
+    return {"type": "audio", "path": name, "text": text, "starts": [round(FRAME_SECONDS + at, 2) for at in starts]}
 
 
 def frame_after(seconds: float, rng: random.Random) -> float:

@@ -37,8 +37,8 @@ from conversation import TRANSCRIBE, Conversation
 from corpora import open_corpus
 from duplex import Beat, Call
 from questions import text_of
-from respondents import Recogniser, whisper
-from speak import Speech, Talker, request
+from respondents import Recogniser, voila, whisper
+from speak import MAX_TOKENS, Speech, Talker, request
 from speaker import BANDS, Vector, speech_columns
 from voila_chat import script
 
@@ -49,14 +49,20 @@ Record = dict  # what was "wanted" and "got", and its "marks", as in exam.py
 
 def voice_of(talker: Talker, row: Conversation) -> Vector:
     with located(row.where):
-        return talker.chat.voice((row.row or {}).get("voice") or next(iter(talker.model.library.names()), None))
+        return talker.chat.voice((row.row or {}).get("voice") or talker.default_voice)
+
+
+def first_clip(row: Conversation) -> dict:
+    if not row.parts("audio") or row.parts("audio")[0]["text"] is None:
+        raise InputError(f"{row.where}: scoring recognition takes a clip with its transcript")
+    return row.parts("audio")[0]
 
 
 def recognition(talker: Talker, rows: list[Conversation]) -> list[Record]:
-    """Of each row's first clip."""
-    clips = [row.parts("audio")[0] for row in rows]
-    heard = talker.reply((request(TRANSCRIBE, part["clip"]), None) for part in clips)
-    pairs = [(part["text"], speech.text) for part, speech in zip(clips, heard)]
+    """A clip that is too long for the model counts as not heard."""
+    clips = [first_clip(row) for row in rows]
+    replies = voila(talker, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
+    pairs = [(part["text"], getattr(reply, "content", "")) for part, reply in zip(clips, replies)]
     return [{"wanted": wanted, "got": got, "marks": scoring.recognition(wanted, got)} for wanted, got in pairs]
 
 
@@ -88,19 +94,20 @@ def synthesis(
     for row in (everything := [*rows, *examples]):
         if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
             raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
-    voices, tokenizer = [voice_of(talker, row) for row in everything], talker.coder.codec
+    voices, mimi = [voice_of(talker, row) for row in everything], talker.coder.codec
     clips = [row.parts("audio")[-1]["clip"] for row in everything]
     made = [speech.heard for speech in talker.reply(zip((question(row)[0] for row in rows), voices))]
-    real = [Speech("", tokenizer.decode(tokenizer.encode(clip.at(codec.RATE)))).heard for clip in clips]
+    real = [Speech("", mimi.decode(mimi.encode(clip.at(codec.RATE)))).heard for clip in clips]
     records: list[Record] = []
     for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
         wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
         records.append({"wanted": script(row), "got": got, "marks": {"wer": wer, "round_trip_wer": floor}})
     numbers = [[*dict.fromkeys(voices)].index(voice) for voice in voices]
-    for fold in range(FOLDS if max(numbers) and len(rows) >= FOLDS else 0):
-        others = [i for i in range(len(everything)) if i % FOLDS != fold or i >= len(rows)]
+    folds = [numbers[:i].count(numbers[i]) % FOLDS for i in range(len(rows))]  # so that each has every voice
+    for fold in {*folds} if max(numbers) and max(folds) else ():
+        others = [i for i in range(len(everything)) if i >= len(rows) or folds[i] != fold]
         classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
-        for i in range(fold, len(rows), FOLDS):
+        for i in (i for i in range(len(rows)) if folds[i] == fold):
             records[i]["marks"]["voice_match"] = [classify(made[i]) == numbers[i], 1]
             records[i]["marks"]["round_trip_voice_match"] = [classify(real[i]) == numbers[i], 1]
     return records
@@ -109,11 +116,12 @@ def synthesis(
 def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
     """Most of the wanted letters were heard, and no other answer is as near: "fifty" will not do for "fifteen"."""
 
-    def errors(answer: str) -> float:
-        return scoring.edits(*(" ".join(scoring.words(text).replace(" ", "")) for text in (answer, heard)))[0]
+    def errors(answer: str) -> list[float]:
+        return scoring.edits(*(" ".join(scoring.words(text).replace(" ", "")) for text in (answer, heard)))
 
     rivals = (answer for answer in answers if scoring.words(answer) != scoring.words(wanted))
-    return (own := errors(wanted)) <= len(wanted) / 4 and all(own < errors(rival) for rival in rivals)
+    wrong, letters = errors(wanted)
+    return wrong <= letters / 4 and all(wrong < errors(rival)[0] for rival in rivals)
 
 
 def answers(
@@ -181,7 +189,7 @@ def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
     for trial in rng.sample(["answers", "waits", "yields", "talks_on"], 4):
         patient, delay = caller.ask(requests.pop(), rng.uniform(0.5, 1.0) if trial == "waits" else 0)
         passed = patient and delay is not None
-        if trial == "answers" and delay:
+        if trial == "answers" and patient and delay:
             marks["latency_s"] = [delay, 1]
         if trial in ("yields", "talks_on"):
             caller.wait(rng.uniform(0.2, 0.6))
@@ -189,7 +197,10 @@ def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
             start, end = caller.say(requests.pop() if trial == "yields" else rng.choice(voila_data.BACKCHANNELS))
             stop = caller.until(False, start, 10) or np.inf
             finished = caller.text.endswith((".", "?", "!")) and stop > YIELD_WITHIN
-            passed = was_speaking and (stop <= YIELD_WITHIN if trial == "yields" else finished)
+            gave_way = stop <= YIELD_WITHIN and not any(
+                caller.speaking[round(start + stop / FRAME_SECONDS) : int(end) + 1]
+            )
+            passed = was_speaking and (gave_way if trial == "yields" else finished)
             if trial == "yields":
                 caller.until(True, end, ANSWER_WITHIN)  # it has been asked something new
         marks[trial] = [passed, 1]

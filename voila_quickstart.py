@@ -109,7 +109,8 @@ def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
     start, recipe = time.monotonic(), recipe_for(Recipe, "voila.toml", out, OUT)
     for path in data:
         for conversation in open_corpus(path, "test"):
-            measure(conversation)
+            measure(conversation)  # a bad row should not wait for the end to be noticed
+            voila_eval.first_clip(conversation)
     if slow():
         print("This machine has no bf16, so it takes half of the recipe's steps, and will still need over an hour.")
     prepare(out, recipe)

@@ -55,3 +55,12 @@ def find_starts(waveform: np.ndarray, text: str, language: str = "en-us") -> lis
     path = warp(*(cepstra(np.pad(sound, MARGIN)) for sound in (waveform, audio.resample(reading, rate, RATE))))
     columns = np.searchsorted(path, (np.maximum.accumulate(starts) * RATE + MARGIN) / HOP)
     return ((columns * HOP - MARGIN) / RATE).clip(0, len(waveform) / RATE).tolist()
+
+
+def speak_timed(text: str, voice: str, pitch: float, rate: int) -> tuple[np.ndarray, list[float]]:
+    """As tts.speak, with each word's start: the synthesiser's own if it reports them, and else the aligner's."""
+    if voice.startswith("espeak:"):
+        waveform, own_rate, starts = tts.espeak_timed(text, voice.removeprefix("espeak:"), pitch=pitch)
+        return audio.resample(waveform, own_rate, rate), starts
+    waveform = tts.speak(text, voice, pitch=pitch, rate=rate)
+    return waveform, find_starts(audio.resample(waveform, rate, RATE), text)

@@ -129,6 +129,7 @@ def test_interleaving_round_trips_and_each_word_comes_just_before_its_own_frames
         (SAID | {"first_frames": [0]}, {}, "each of the text's 2 words"),
         (SAID | {"first_frames": [2, 1]}, {}, "in order"),
         ({"type": "input_audio", "input_audio": {"data": ""}}, {}, "encode.py"),
+        (SAID, {"codec": 5}, "another codec's"),
         (SAID, {"voice": None}, 'needs a "voice"'),
         (SAID, {"voice": "cy"}, "there are: ada, bob"),
         (SAID, {"voice": "../ada"}, "only letters"),

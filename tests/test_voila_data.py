@@ -2,10 +2,10 @@
 
 import json
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 from voices import noise, tiny_parts, write_call
 
 import audio
@@ -15,12 +15,15 @@ import home
 import tts
 import voila_data
 import voila_eval
+from audio import Clip
 from codec import FRAME
 from config import InputError
+from conversation import SAY, speech_task
 from duplex import Beat
+from speak import Speech
 from speaker import Library
 from tables import write_rows
-from word_times import find_starts
+from word_times import find_starts, speak_timed
 
 TEXT = "Turn on the kitchen lights, and set a timer for twenty minutes."
 
@@ -45,8 +48,8 @@ def test_the_aligner_finds_another_speakers_words(voice, speed):
 
 
 def test_word_times_come_from_the_file_or_else_from_the_aligner(coder, tmp_path):
-    waveform, rate, starts = tts.espeak_timed("Hello there, Voila.", "en-us")
-    audio.write(tmp_path / "a.wav", waveform, rate)
+    waveform, starts = speak_timed("Hello there, Voila.", "espeak:en-us", 1.0, audio.RATE)
+    audio.write(tmp_path / "a.wav", waveform)
     part = {"type": "audio", "path": "a.wav", "text": "Hello there, Voila."}
     write_rows(
         tmp_path / "a.jsonl", [voila_data.chat([part], [p], "ada") for p in (part | {"starts": [0, 0.16, 0.8]}, part)]
@@ -154,11 +157,20 @@ def test_the_judge_forgives_a_slip_of_the_ear_but_not_another_answer():
     assert [voila_eval.is_right(text, answers[0], answers) for text in heard] == [True, False, False, False, False]
 
 
-def test_the_voice_classifier_tells_voices_apart_on_new_words():
-    torch.manual_seed(0)
-    voices = ["espeak:en+m3", "espeak:en+f3", "espeak:en+Andy"]
-    classify = voila_eval.voice_classifier([tts.speak(TEXT, voice) for voice in voices], [0, 1, 2])
-    assert [classify(tts.speak("Play some jazz.", voice)) for voice in voices] == [0, 1, 2]
+def test_voice_match_is_high_for_a_talker_that_keeps_to_the_voice_and_low_for_one_that_does_not(monkeypatch):
+    voices = ["espeak:en+m3", "espeak:en+f3"] * 4  # in step with the folds
+    texts = [f"Set a timer for {n} minutes." for n in range(len(voices))]
+    rows = [speech_task(SAY + text, None, None, None) for text in texts]
+    for row, text, voice in zip(rows, texts, voices):
+        row.messages[0]["content"].pop()
+        row.messages.append({"role": "assistant", "content": [{"type": "audio", "clip": Clip(tts.speak(text, voice))}]})
+    monkeypatch.setattr(voila_eval, "FOLDS", 2)
+    monkeypatch.setattr(voila_eval, "voice_of", lambda talker, row: voices[rows.index(row)])
+    for used, match in (voices, 1), (voices[:1] * 8, 0.5):
+        said = [Speech("", tts.speak("Play some jazz.", voice, rate=codec.RATE)) for voice in used]
+        talker = Mock(**{"reply.return_value": said, "coder.codec.encode": np.array, "coder.codec.decode": np.array})
+        scores = voila_eval.summarise(voila_eval.synthesis(talker, rows, lambda sounds: texts))
+        assert (scores["voice_match"], scores["round_trip_voice_match"], scores["wer"]) == (match, 1, 0)
 
 
 class Reflex:
