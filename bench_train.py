@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -147,12 +148,16 @@ class Peer:
             yield heard, read, waveforms, self.reference.encoder(waveforms) if tuned else None
 
     def rate(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> float:
+        """With batches of half the size, if these do not fit."""
         batches, laps = list(self.batches(rows, size, steps, tuned)), []
-        for batch in batches[: 1 + steps // 3] + batches:
-            start = now()
-            self.step(*batch)
-            laps.append(now() - start)
-        return size / statistics.mean(laps[-steps:])
+        with suppress(torch.OutOfMemoryError):
+            for batch in batches[: 1 + steps // 3] + batches:
+                start = now()
+                self.step(*batch)
+                laps.append(now() - start)
+            return size / statistics.mean(laps[-steps:])
+        self.optimizer.zero_grad()
+        return self.rate(rows, size // 2, steps, tuned)
 
 
 def run() -> list[dict[str, Any]]:

@@ -48,7 +48,9 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     """Check `value` against the annotation `kind`, turning tables into dataclasses on the way."""
     if get_origin(kind) is list and isinstance(value, list):
         return [build(get_args(kind)[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
-    if isinstance(kind, UnionType) and dataclasses.is_dataclass(get_args(kind)[0]):  # an optional table
+    if (
+        isinstance(kind, UnionType) and value is not None and dataclasses.is_dataclass(get_args(kind)[0])
+    ):  # an optional table
         kind = get_args(kind)[0]
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
         fields = {field.name: field for field in dataclasses.fields(kind)}

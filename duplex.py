@@ -8,7 +8,6 @@ There is no turn detector here, and nothing but the model hears an interruption.
 Shapes: N samples, at the codec's rate.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +23,8 @@ from speaker import Vector
 from voila import TEMPERATURE, Codes, Frame
 from voila_chat import VoilaChat
 
-# The chance to stop is spread over a few frames. Waiting for one in which it is the likeliest choice would be late.
-READINESS = math.log(3)
+# Talking over someone is worse than a short wait, so the logits lean: towards <eos>, and away from <voila>.
+READINESS, PATIENCE = 2.4, 0.8
 MAX_TOKENS = 2048  # that a call remembers, if the model takes as many
 MAX_WORD_TOKENS = 24  # between two frames, after which the model has to stop: the clock does not wait for text
 
@@ -81,6 +80,7 @@ class Call:
             hidden = advance(model, [self.context], [[*self.tokens, *written]])
             logits = F.linear(hidden[0], model.head)
             logits[marks.eos] += READINESS
+            logits[marks.voila] -= PATIENCE
             if speaking or written:
                 token = model.choose(logits, [marks.frame, marks.eos])
             else:

@@ -26,6 +26,7 @@ class Recipe:
     train: list[str] = field(default_factory=lambda: ["projector"])
     projector_learning_rate: float | None = None  # if it differs from the decoder's
     muon: bool = False  # for the matrices in a decoder's layers: from scratch, it learns far more from few examples
+    code_noise: float = 0.0  # for Voila: the share of its own past codes that it reads wrong, as it will in use
     warmup: float = 0.2  # of the steps
     final_rate: float = 0.1  # of the peak
     clip_norm: float = 1.0
@@ -46,8 +47,8 @@ class Recipe:
         for name in positive.split():
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive, not {value}")
-        if not (0 <= self.warmup <= 1 and 0 <= self.final_rate <= 1 and self.seed >= 0):
-            raise InputError("warmup and final_rate are fractions from 0 to 1, and seed is not negative")
+        if not (0 <= self.warmup <= 1 and 0 <= self.final_rate <= 1 and 0 <= self.code_noise <= 1 and self.seed >= 0):
+            raise InputError("warmup, final_rate and code_noise are fractions from 0 to 1, and seed is not negative")
         if self.precision not in ("auto", "bf16", "fp32"):
             raise InputError(f'precision must be "auto", "bf16" or "fp32", not {self.precision!r}')
         if not self.sources or len({source.name for source in self.sources}) < len(self.sources):

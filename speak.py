@@ -2,6 +2,8 @@
 
 The backbone always takes its likeliest token; a temperature applies to the codes alone. Asked to read a text out,
 the model is handed each word when it has finished the last, so it decides how the text sounds, not what it is (ours).
+A spoken answer is likewise written first and then read out, unless it is to be `direct`, as in the paper: a small
+model picks its words better when no frames lie between them (ours).
 """
 
 if __name__ == "__main__":
@@ -100,18 +102,29 @@ class Talker:
                 raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
         return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
+    def rehearse(self, conversations: list[Conversation], batch: list[Utterance], max_tokens: int) -> None:
+        """Give each spoken answer that has no words yet those of a written one."""
+        unscripted = [(u, self.begin(c, None)) for c, u in zip(conversations, batch) if u.aloud and u.words is None]
+        complete(self.model, [written for _, written in unscripted], 0, max_tokens)
+        for utterance, written in unscripted:
+            utterance.words = self.chat.words(self.chat.separate(written.tokens[written.start :])[0])
+
     def reply(
         self,
         requests: Iterable[tuple[Conversation, Vector | None]],
         temperature: float = TEMPERATURE,
         max_tokens: int = MAX_TOKENS,
+        direct: bool = False,
     ) -> Iterator[Speech]:
         """In order. A request with no voice gets a written reply."""
         remaining = iter(requests)
-        while utterances := [self.begin(*request) for request in islice(remaining, BATCH_SIZE)]:
-            complete(self.model, utterances, temperature, max_tokens)
-            for utterance in utterances:
-                if utterance.words is not None and utterance.tokens[-1] != self.model.marks.eos:
+        while asked := list(islice(remaining, BATCH_SIZE)):
+            batch = [self.begin(*request) for request in asked]
+            if not direct:
+                self.rehearse([conversation for conversation, _ in asked], batch, max_tokens)
+            complete(self.model, batch, temperature, max_tokens)
+            for (conversation, voice), utterance in zip(asked, batch):
+                if voice and script(conversation) and utterance.tokens[-1] != self.model.marks.eos:
                     raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
                 text, codes = self.chat.separate(utterance.tokens[utterance.start :])
                 yield Speech(text, self.coder.codec.decode(torch.tensor(codes)))
@@ -134,6 +147,7 @@ def main(
     voice: str | None = None,
     persona: str = "",
     temperature: float = TEMPERATURE,
+    direct: bool = False,
 ) -> None:
     """Print a Voila model's reply to a clip or to text. With --out, it speaks the reply too.
 
@@ -147,6 +161,7 @@ def main(
         voice: A name in MODEL/voices, a recording of about ten seconds, or a .json vector.
         persona: Who the assistant is, in words.
         temperature: For the codes; 0 always takes the likeliest.
+        direct: Choose each word of a spoken answer as it comes, without writing the answer first.
     """
     if bool(say.strip()) == bool(clip or prompt) or transcribe and not clip or not 0 <= temperature <= 2:
         raise InputError("give either --say, or a clip or a --prompt; and a --temperature from 0 to 2")
@@ -156,7 +171,7 @@ def main(
         raise InputError(f"--out {out} would overwrite the recording that was given")
     text = SAY + spoken.spell(say) if say else TRANSCRIBE if transcribe else spoken.spell(prompt)
     talker, asked = Talker(model), request(text, Clip(clip) if clip else None, persona)
-    [speech] = talker.reply([(asked, talker.voice(voice) if out else None)], temperature)
+    [speech] = talker.reply([(asked, talker.voice(voice) if out else None)], temperature, direct=direct)
     print(speech.text)
     if out:
         audio.write(out, speech.waveform, codec.RATE)

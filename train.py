@@ -49,6 +49,8 @@ class Student:
     def __init__(self, blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster) -> None:
         self.recipe, self.cluster = recipe, cluster
         model = recipe.thaw(blueprint.skeleton(), cluster.dtype)
+        if isinstance(model, VoilaModel):
+            model.code_noise = recipe.code_noise
         if cluster.compiles:
             model.decoder.compile_layers(recipe.pack_tokens)
         if recipe.activation_checkpointing:

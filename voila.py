@@ -123,6 +123,7 @@ class VoilaModel(SpeechModel):
         self.level_starts = list(range(self.first_code, self.decoder.config.vocab_size, self.K))
         self.marks = Marks(*range(self.first_code - len(Marks._fields), self.first_code))
         self.audio_transformer = AudioTransformer(config["audio_transformer_config"], D, self.K)
+        self.code_noise = 0.0
         self.voice_projector = nn.Linear(config["voice_width"], D)
 
     @property
@@ -143,9 +144,19 @@ class VoilaModel(SpeechModel):
         own = [*map(add, spoken, token.own)] if isinstance(token.own, tuple) else [token.own] * LEVELS
         return own + ([*map(add, heard, token.heard)] if token.heard else own)
 
+    def misread(self, ids: Tensor) -> Tensor:
+        """In training, some spoken codes give way to those of nearby frames (ours). The targets stay as they were."""
+        rng = torch.Generator().manual_seed(int(ids.sum()))  # a function of the pack, so that a run resumes exactly
+        nearby = torch.arange(len(ids))[:, None] + torch.randint(-20, 21, (len(ids), LEVELS), generator=rng)
+        own, heard = ids.chunk(2, 1)
+        pair = torch.stack([own, own.gather(0, nearby.clamp(0, len(ids) - 1))])
+        swapped = (pair >= self.first_code).all(0) & (torch.rand(own.shape, generator=rng) < self.code_noise)
+        read = pair[1].where(swapped, own)
+        return torch.cat([read, read.where(heard == own, heard)], 1)
+
     def embed(self, tokens: list[Token]) -> Tensor:
-        ids = torch.tensor([self.ids(token) for token in tokens], device=self.device)
-        embeds = self.decoder.embed(ids)
+        ids = torch.tensor([self.ids(token) for token in tokens])
+        embeds = self.decoder.embed((self.misread(ids) if self.code_noise else ids).to(self.device))
         voices = {i: token.vector for i, token in enumerate(tokens) if isinstance(token, VoiceMark)}
         vectors = embeds.new_tensor(list(voices.values())).view(len(voices), self.voice_projector.in_features)
         return embeds.index_add(0, self.tensor(list(voices)), self.voice_projector(vectors).to(embeds.dtype))

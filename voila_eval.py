@@ -129,11 +129,13 @@ def answers(
 ) -> list[Record]:
     """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges."""
     asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
-    said = list(talker.reply(zip(asked, (voice_of(talker, row) for row in rows))))
+    requests = list(zip(asked, (voice_of(talker, row) for row in rows)))
+    said, direct = list(talker.reply(requests)), talker.reply(requests, direct=True)
     records, known = [], list({*wanted, *rivals})
     for speech, due, heard in zip(said, wanted, recognise([speech.heard for speech in said])):
         marks = {"accuracy": [is_right(heard, due, known), 1]}
         marks["text_accuracy"] = [scoring.words(speech.text) == scoring.words(due), 1]
+        marks["direct_text_accuracy"] = [scoring.words(next(direct).text) == scoring.words(due), 1]
         records.append({"wanted": due, "got": heard, "marks": marks})
     return records
 

@@ -106,16 +106,17 @@ def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
         out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
         data: Corpora of human speech to score recognition on. They are never trained on.
     """
-    start, recipe = time.monotonic(), recipe_for(Recipe, "voila.toml", out, OUT)
+    start, (first, second) = time.monotonic(), (recipe_for(Recipe, f"voila-{n}.toml", out, OUT) for n in (1, 2))
     for path in data:
         for conversation in open_corpus(path, "test"):
             measure(conversation)  # a bad row should not wait for the end to be noticed
             voila_eval.first_clip(conversation)
     if slow():
-        print("This machine has no bf16, so it takes half of the recipe's steps, and will still need over an hour.")
-    prepare(out, recipe)
-    print("4/5: training")
-    train(recipe, out)
+        print("This machine has no bf16, so it takes half of each recipe's steps, and will still need over an hour.")
+    prepare(out, first)
+    print("4/5: training, in two stages")
+    train(first, out / "stage1")
+    train(second, out)
     print("5/5: scoring, on sentences and callers kept out of training")
     report = score(out, data)
     (out / "report.json").write_text(json.dumps(report, indent=1))
