@@ -114,7 +114,9 @@ def run() -> list[dict[str, Any]]:
         for B, T in CASES:
             print(f"timing {B} x {T}", file=sys.stderr)
             prompts, laps = torch.randint(config.vocab_size, (B, T), device=device), dict[str, list[Lap]]()
-            for _ in range(3 if device.type == "cuda" or B * T < 10_000 else 1):
+            if slow := device.type == "cpu" and B * T > 10_000:
+                contenders.pop("llama.cpp", None)  # it would take a quarter of an hour
+            for _ in range(1 if slow else 3):
                 for name, contender in contenders.items():
                     laps.setdefault(name, []).append(contender(prompts))
                 if narrow and B == 1:
