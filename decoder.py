@@ -116,7 +116,7 @@ class Decoder(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """(T,) -> (T, D). With (T, n), as Voila has, each position is the mean of n embeddings."""
-        embeds = self.embed_tokens(tokens) if tokens.ndim == 1 else F.embedding_bag(tokens, self.embed_tokens.weight)
+        embeds = F.embedding_bag(tokens, self.embed_tokens.weight) if tokens.ndim == 2 else self.embed_tokens(tokens)
         if self.config.sandwich:
             # Gemma rounds the scale to the weights' dtype first: in bf16, the root of 2816 is 53.
             return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)

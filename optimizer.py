@@ -25,7 +25,8 @@ def schedule(step: int, recipe: Recipe) -> float:
 
 class Optimizer:
     def __init__(self, model: SpeechModel, recipe: Recipe) -> None:
-        self.recipe, self.trained = recipe, {name: p for name, p in model.named_parameters() if p.requires_grad}
+        named = model.state_dict(keep_vars=True)  # whose names stay the same when a layer is wrapped
+        self.recipe, self.trained = recipe, {name: p for name, p in named.items() if p.requires_grad}
         matrices = [p for name, p in self.trained.items() if recipe.muon and ".layers." in name and p.ndim == 2]
         projector = [p for name, p in self.trained.items() if name.startswith("projector.")]
         taken = {*matrices, *projector}

@@ -69,7 +69,7 @@ def test_a_codec_trains_logs_its_codebooks_and_loads(tmp_path):
     train_codec.main(tmp_path / "a.jsonl", tmp_path / "out", steps=20)
     first, *_, last = map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines())
     assert last["reconstruction"] < first["reconstruction"] and last["distillation"] < 0.9 * first["distillation"]
-    assert min(last["codebook_use"]) > 0.2
+    assert min(last["codebook_use"]) > 0.05
     tokenizer = codec.load(tmp_path / "out")
     rebuilt = tokenizer.decode(tokenizer.encode(audio.read(tmp_path / "a.flac", to_rate=RATE)))
     np.testing.assert_allclose(

@@ -12,7 +12,7 @@ from conftest import ROOT
 
 import flags
 
-COMMANDS = sorted(path.stem for path in ROOT.glob("*.py") if "cli(main)" in path.read_text())
+COMMANDS = sorted(path.stem for path in ROOT.glob("*.py") if " cli(main)" in path.read_text())
 
 
 @pytest.mark.parametrize("command", COMMANDS)

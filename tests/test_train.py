@@ -33,7 +33,7 @@ import train
 from chat import Chat
 from config import InputError
 from data import Mixture, Source, batches
-from optimizer import schedule
+from optimizer import Optimizer, schedule
 from parts import Parts, assemble
 from recipe import read_recipe
 
@@ -113,10 +113,10 @@ def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
     norm = torch.nn.utils.clip_grad_norm_(parameters, recipe.clip_norm)
 
     ours = []
-    with after(train.Student, "clip", lambda self: ours.extend(p.grad for p in self.model.parameters())):
+    with after(Optimizer, "clip", lambda self, cluster: ours.extend(p.grad for p in self.trained.values())):
         run(recipe, tmp_path)
     assert column(tmp_path) + column(tmp_path, "grad_norm") == pytest.approx([loss.item(), norm.item()], rel=1e-5)
-    torch.testing.assert_close(ours, [p.grad for p in student.parameters()], rtol=1e-3, atol=1e-8)
+    torch.testing.assert_close(ours, [p.grad for p in parameters], rtol=1e-3, atol=1e-8)
 
 
 def test_stage_two_changes_all_but_the_encoder(whole):
