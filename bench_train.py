@@ -97,7 +97,8 @@ class Peer:
     def __init__(self, blueprint: store.Blueprint, recipe: Recipe) -> None:
         self.device, self.dtype = store.hardware()
         self.reference: SpeechModel = blueprint.build(self.device, self.dtype)
-        text, sound = (transformers.AutoConfig.for_model(**blueprint.config[f"{k}_config"]) for k in ("text", "audio"))
+        text = transformers.AutoConfig.for_model(**blueprint.config["text_config"])
+        sound = transformers.WhisperConfig(**blueprint.config["audio_config"])
         with torch.device(self.device):
             self.teacher = transformers.AutoModelForCausalLM.from_config(text, dtype=self.dtype).requires_grad_(False)
             self.whisper = transformers.models.whisper.modeling_whisper.WhisperEncoder(sound).to(self.dtype).eval()
@@ -164,7 +165,7 @@ def run() -> list[dict[str, Any]]:
     device, dtype = store.hardware()
     cuda, peak, rows = device.type == "cuda", matmul_flops(device, dtype), []
     names = ("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B") if cuda else (store.SMALL_ENCODER, store.SMALL_DECODER)
-    parts = Parts(None, *map(part_config, names), 4096 if cuda else 1024)  # type: ignore[arg-type, misc]
+    parts = Parts(None, part_config(names[0]), part_config(names[1]), 4096 if cuda else 1024)
     blueprint, pack_tokens, steps = assemble(parts, 0), 8192 if cuda else 1024, 9 if cuda else 3
     for stage in 1, 2:
         for source in CASES:

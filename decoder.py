@@ -114,9 +114,9 @@ class Decoder(nn.Module):
         logits, softcap = self.project(hidden).float(), self.config.softcap
         return softcap * torch.tanh(logits / softcap) if softcap else logits
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """(T,) -> (T, D). With (T, n), as Voila has, each position is the mean of n embeddings."""
-        embeds = F.embedding_bag(tokens, self.embed_tokens.weight) if tokens.ndim == 2 else self.embed_tokens(tokens)
+    def embed(self, tokens: Tensor, average: bool = False) -> Tensor:
+        """(T,) -> (T, D). To `average`, as Voila does, each position has several tokens: (T, n)."""
+        embeds = F.embedding_bag(tokens, self.embed_tokens.weight) if average else self.embed_tokens(tokens)
         if self.config.sandwich:
             # Gemma rounds the scale to the weights' dtype first: in bf16, the root of 2816 is 53.
             return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)

@@ -8,7 +8,7 @@ This has nothing to do with speech, and can be skipped.
 import ast
 import importlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 HERE = Path(__file__).parent
 
@@ -30,7 +30,7 @@ class Names:
                     return Names(node.body + self.body)
                 case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                     if name in (assigned := [part.id for part in ast.walk(target) if isinstance(part, ast.Name)]):
-                        result = eval(ast.unparse(value), {}, self)
+                        result = eval(ast.unparse(value), {}, cast(dict, self))
                         return result[assigned.index(name)] if len(assigned) > 1 else result
         raise KeyError(name)  # so it is a builtin
 

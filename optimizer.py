@@ -59,7 +59,7 @@ class Optimizer:
 
     def moments(self, step: int) -> dict[str, Tensor]:
         """The running averages, by name, for a checkpoint. If there are none yet, they are zeros as of `step`."""
-        names, found = {parameter: name for name, parameter in self.trained.items()}, {}
+        names, found = {parameter: name for name, parameter in self.trained.items()}, dict[str, Tensor]()
         for part in self.parts:
             kinds = ["momentum_buffer"] if isinstance(part, torch.optim.Muon) else ["exp_avg", "exp_avg_sq"]
             for parameter in (parameter for group in part.param_groups for parameter in group["params"]):

@@ -156,7 +156,7 @@ class VoilaModel(SpeechModel):
 
     def embed(self, tokens: list[Token]) -> Tensor:
         ids = torch.tensor([self.ids(token) for token in tokens])
-        embeds = self.decoder.embed((self.misread(ids) if self.code_noise else ids).to(self.device))
+        embeds = self.decoder.embed((self.misread(ids) if self.code_noise else ids).to(self.device), average=True)
         voices = {i: token.vector for i, token in enumerate(tokens) if isinstance(token, VoiceMark)}
         vectors = embeds.new_tensor(list(voices.values())).view(len(voices), self.voice_projector.in_features)
         return embeds.index_add(0, self.tensor(list(voices)), self.voice_projector(vectors).to(embeds.dtype))

@@ -262,8 +262,11 @@ def main(
         raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
     rows, talker = list(open_corpus(data, "test")), Talker(model)
     torch.manual_seed(0)
-    examine = {"tts": synthesis, "answers": answers}.get(task)
-    records = examine(talker, rows, whisper(recogniser, "en")) if examine else turns(talker, rows, len(rows))
+    if task == "turns":
+        records = turns(talker, rows, len(rows))
+    else:
+        examine = synthesis if task == "tts" else answers
+        records = examine(talker, rows, whisper(recogniser, "en"))
     report = summarise(records)
     for name, (low, high) in report["intervals"].items():
         print(f"{name:24}{report[name]:7.3f}  [{low:.3f}, {high:.3f}]")

@@ -5,6 +5,7 @@ gloo forgives much that hangs NCCL, so the ranks' calls are also recorded, and r
 
 import copy
 import json
+import re
 import shutil
 import socket
 import time
@@ -387,9 +388,10 @@ def finish(folder):
 
 
 def test_a_run_outlives_a_student_killed_in_mid_save_and_a_killed_teacher(three, tmp_path):
-    assert "lost contact with another process" in harm(tmp_path, [torchrun(3)], 0, "save", 2, "kill")
+    ended = re.compile("lost contact with another process|exitcode +: -15")  # torchrun may end them before they say so
+    assert ended.search(harm(tmp_path, [torchrun(3)], 0, "save", 2, "kill"))
     assert latest(tmp_path) == ["checkpoint-5"] and any((tmp_path / "run/.partial-checkpoint").iterdir())
-    assert "lost contact with another process" in harm(tmp_path, [torchrun(3)], 2, "read", 30, "kill")
+    assert ended.search(harm(tmp_path, [torchrun(3)], 2, "read", 30, "kill"))
     assert latest(tmp_path) == ["checkpoint-10"]
     assert_identical(finish(tmp_path), three / "2+1-toy")
 
