@@ -158,7 +158,7 @@ def main(
         say: Read this text out, in place of an answer.
         transcribe: Ask for the clip's words, in place of an answer.
         out: The .wav or .flac file to write.
-        voice: A name in MODEL/voices, a recording of about ten seconds, or a .json vector.
+        voice: A name in MODEL/voices, a recording of about ten seconds, or a .json vector; by default the first.
         persona: Who the assistant is, in words.
         temperature: For the codes; 0 always takes the likeliest.
         direct: Choose each word of a spoken answer as it comes, without writing the answer first.

@@ -153,6 +153,7 @@ def main(action: Literal["add", "train"], library: Path, source: Path, /, name: 
     if action == "train":
         return Library(library).train(source)
     Library(library).add(name or source.stem, source)
+    print(f"{library} now has the voice {name or source.stem}")
 
 
 if __name__ == "__main__":
