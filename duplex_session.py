@@ -6,7 +6,6 @@ The model takes its own turns, and the events that would manage them are refused
 
 import asyncio
 import base64
-import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ import numpy as np
 from codec import FRAME
 from conversation import expect, from_base64
 from duplex import Beat, Call
-from protocol import PCM, Refusal, Settings, describe_error, new_id, pick, read_json
+from protocol import PCM, Refusal, Settings, new_id, pick, take_event, write_event
 from rvq import LEVELS
 from speak import Talker
 from voila import TEMPERATURE
@@ -51,25 +50,22 @@ class DuplexSession:
         self.describe("session.created")
 
     def emit(self, kind: str, **fields: object) -> None:
-        self.send(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+        self.send(write_event(kind, **fields))
 
     def describe(self, kind: str) -> None:
         settings = Settings(self.persona, detection=None).describe(self.host.name, self.voice)
         self.emit(kind, session={"id": self.id} | settings)
 
     async def receive(self, data: bytes) -> None:
-        event_id = None
-        try:
-            event = read_json(data)
-            event_id = pick(event, "event_id", None, str)
-            if event.get("type") == "input_audio_buffer.append":
-                await self.append(from_base64(expect(event.get("audio"), str, "audio")))
-            elif event.get("type") == "session.update":
-                self.update(expect(event.get("session"), dict, "session"))
-            else:
-                raise Refusal("invalid_event", "a duplex model takes only input_audio_buffer.append and session.update")
-        except Exception as error:
-            self.emit("error", error=describe_error(error) | {"event_id": event_id})
+        await take_event(data, self.handle, self.send)
+
+    async def handle(self, event: dict) -> None:
+        if event.get("type") == "input_audio_buffer.append":
+            await self.append(from_base64(expect(event.get("audio"), str, "audio")))
+        elif event.get("type") == "session.update":
+            self.update(expect(event.get("session"), dict, "session"))
+        else:
+            raise Refusal("invalid_event", "a duplex model takes only input_audio_buffer.append and session.update")
 
     def update(self, fields: dict) -> None:
         """Another voice or persona starts the call afresh, since they open its context."""

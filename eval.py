@@ -69,7 +69,7 @@ def evaluate(
 
 
 def summarise(records: list[dict], path: Path) -> dict:
-    """The scores as plain numbers, with their intervals under a key of their own."""
+    """The report, after naming the rows that failed."""
     errors = [record["error"] for record in records if record["error"]]
     if len(errors) == len(records):
         raise InputError(f"no row could be scored. The first: {errors[0]}")
@@ -80,11 +80,7 @@ def summarise(records: list[dict], path: Path) -> dict:
             sep="\n  ",
             file=sys.stderr,
         )
-    tables = intervals.tables(records)
-    figures = {name: intervals.estimate(intervals.resample(name, table[None])) for name, table in tables.items()}
-    report: dict = {name: figure["value"] for name, figure in figures.items()}
-    report["intervals"] = {name: figure["interval"] for name, figure in figures.items()}
-    return report | {"examples": len(records), "failed": len(errors), "predictions": str(path)}
+    return intervals.report(records) | {"failed": len(errors), "predictions": str(path)}
 
 
 def differences(ours: list[dict], theirs: list[dict]) -> dict[str, dict]:

@@ -53,6 +53,13 @@ def estimate(scores: np.ndarray) -> dict:
     return {"value": float(scores[0]), "interval": np.quantile(scores[1:], [0.025, 0.975]).tolist()}
 
 
+def report(records: list[dict]) -> dict:
+    """The scores as plain numbers, with their intervals under a key of their own."""
+    figures = {name: estimate(resample(name, table[None])) for name, table in tables(records).items()}
+    scores = {name: figure["value"] for name, figure in figures.items()}
+    return scores | {"intervals": {name: f["interval"] for name, f in figures.items()}, "examples": len(records)}
+
+
 def compare(name: str, ours: np.ndarray, theirs: np.ndarray) -> dict:
     """Two (N, K) tables -> ours minus theirs, and how often chance gives as large a gap.
 

@@ -6,9 +6,11 @@ do use must be right, or the whole event is refused and nothing changes.
 
 import functools
 import io
+import json
 import logging
 import reprlib
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -52,6 +54,21 @@ def read_json(data: bytes) -> dict:
         raise InputError(f"the JSON has more than {MAX_JSON_VALUES:,} commas and brackets")
     parsed = from_json(data.decode(errors="replace"), parse_constant=str)  # a bare NaN must not be echoed
     return shallow(expect(parsed, dict, "the message"))
+
+
+def write_event(kind: str, **fields: object) -> str:
+    return json.dumps({"type": kind, "event_id": new_id("event"), **fields})
+
+
+async def take_event(data: bytes, handle: Callable[[dict], Awaitable[None]], send: Callable[[str], None]) -> None:
+    """Handle one event. Whatever is wrong with it, the answer is an `error` event and the session goes on."""
+    event_id = None
+    try:
+        event = read_json(data)
+        event_id = pick(event, "event_id", None, str)
+        await handle(event)
+    except Exception as error:
+        send(write_event("error", error=describe_error(error) | {"event_id": event_id}))
 
 
 def pick(source: Any, path: str, default: Any, allowed: type | list | tuple[float, float]) -> Any:

@@ -22,7 +22,7 @@ from conversation import expect, from_base64
 from generate import Context
 from history import History, Item, parse_item, spoken_item
 from listener import Listener
-from protocol import Detection, Refusal, Settings, describe_error, new_id, pick, read_json
+from protocol import Detection, Refusal, Settings, describe_error, new_id, pick, take_event, write_event
 from response import Assistant, Draft, Response, launch
 
 MIN_COMMIT_MS = 100
@@ -47,21 +47,14 @@ class Session:
         self.describe("session.created")
 
     def emit(self, kind: str, **fields: object) -> None:
-        self.send(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+        self.send(write_event(kind, **fields))
 
     def describe(self, kind: str) -> None:
         voice = self.assistant.voice.name.partition("@")[0]  # a remote voice's address is not the client's business
         self.emit(kind, session={"id": self.id} | self.settings.describe(self.assistant.name, voice))
 
     async def receive(self, data: bytes) -> None:
-        """Handle one event. Whatever is wrong with it, the answer is an `error` event and the session goes on."""
-        event_id = None
-        try:
-            event = read_json(data)
-            event_id = pick(event, "event_id", None, str)
-            await self.handle(event)
-        except Exception as error:
-            self.emit("error", error=describe_error(error) | {"event_id": event_id})
+        await take_event(data, self.handle, self.send)
 
     async def handle(self, event: dict) -> None:
         match event.get("type"):

@@ -36,6 +36,7 @@ from speak import Talker, request
 from speaker import Library
 from survey import measure
 from train import train
+from turn_taking import recorded_call
 
 OUT, CALLS = Path("runs/voila"), 50
 
@@ -77,7 +78,7 @@ def write_samples(talker: Talker, out: Path) -> None:
     asked = [(request(spoken.spell(home.EXAMPLES[i % 6])), talker.voice(name)) for i, name in enumerate(names)]
     for name, speech in zip(names, talker.reply(asked)):
         audio.write(out / f"samples/{name}.flac", speech.waveform, codec.RATE)
-    audio.write(out / "samples/call.flac", voila_eval.recorded_call(talker), codec.RATE)
+    audio.write(out / "samples/call.flac", recorded_call(talker), codec.RATE)
 
 
 def score(out: Path, human: tuple[Path, ...]) -> dict:

@@ -23,6 +23,7 @@ from duplex import Beat
 from speak import Speech
 from speaker import Library
 from tables import write_rows
+from turn_taking import Caller, converse
 from word_times import find_starts, speak_timed
 
 TEXT = "Turn on the kitchen lights, and set a timer for twenty minutes."
@@ -199,6 +200,6 @@ class Reflex:
     [(4, 1, {"answers", "yields"}), (4, 99, {"answers", "talks_on"}), (999, 1, set())],
 )
 def test_a_reflex_cannot_pass_the_turn_taking_trials(patience, tolerance, passed):
-    caller = voila_eval.Caller(Reflex(patience, tolerance), "espeak:en-us", random.Random(0))
-    marks = voila_eval.converse(caller, ["Set a timer for ten minutes."] * 5)
+    caller = Caller(Reflex(patience, tolerance), "espeak:en-us", random.Random(0))
+    marks = converse(caller, ["Set a timer for ten minutes."] * 5)
     assert {name for name, (count, _) in marks.items() if count and name != "latency_s"} == passed
