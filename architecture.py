@@ -40,6 +40,13 @@ MUST_BE_OFF = (
 )
 
 
+class ConfigJson(dict[str, Any]):
+    """The file's settings. A key that is missing from these, unlike any other KeyError, is the file's fault."""
+
+    def __missing__(self, key: str) -> Any:
+        raise InputError(f"config.json: {key!r} is missing")
+
+
 def require(name: str, value: Any, *implemented: Any) -> Any:
     if value not in implemented:
         choices = ", ".join(map(repr, implemented))
@@ -88,32 +95,29 @@ class DecoderConfig:
         refuse_options(config_json)
         hf = config_json.get("text_config") or config_json
         family = require("model_type", hf.get("model_type"), *DEFAULTS)
-        hf = DEFAULTS[family] | hf
+        hf = ConfigJson(DEFAULTS[family] | hf)
         refuse_options(hf)
         two_way = require("use_bidirectional_attention", hf.get("use_bidirectional_attention"), None, "vision")
         activation = "hidden_activation" if "hidden_activation" in hf else "hidden_act"
         sparse = hf.get("enable_moe_block")
-        try:
-            return cls(
-                vocab_size=hf["vocab_size"],
-                hidden_size=hf["hidden_size"],
-                intermediate_size=hf["intermediate_size"],
-                max_position_embeddings=hf["max_position_embeddings"],
-                heads=hf["num_attention_heads"],
-                layers=tuple(read_layer(hf, i) for i in range(hf["num_hidden_layers"])),
-                activation=require(activation, hf.get(activation, "silu"), *ACTIVATIONS),
-                eps=hf.get("rms_norm_eps", 1e-6),
-                tied=hf.get("tie_word_embeddings", False),
-                qk_norm=family != "llama",
-                sandwich=family == "gemma4_text",
-                two_way_images=two_way == "vision",
-                softcap=hf.get("final_logit_softcapping"),
-                experts=hf["num_experts"] if sparse else 0,
-                top_k=hf["top_k_experts"] if sparse else 0,
-                expert_size=hf["moe_intermediate_size"] if sparse else 0,
-            )
-        except KeyError as key:
-            raise InputError(f"config.json: {key} is missing") from None
+        return cls(
+            vocab_size=hf["vocab_size"],
+            hidden_size=hf["hidden_size"],
+            intermediate_size=hf["intermediate_size"],
+            max_position_embeddings=hf["max_position_embeddings"],
+            heads=hf["num_attention_heads"],
+            layers=tuple(read_layer(hf, i) for i in range(hf["num_hidden_layers"])),
+            activation=require(activation, hf.get(activation, "silu"), *ACTIVATIONS),
+            eps=hf.get("rms_norm_eps", 1e-6),
+            tied=hf.get("tie_word_embeddings", False),
+            qk_norm=family != "llama",
+            sandwich=family == "gemma4_text",
+            two_way_images=two_way == "vision",
+            softcap=hf.get("final_logit_softcapping"),
+            experts=hf["num_experts"] if sparse else 0,
+            top_k=hf["top_k_experts"] if sparse else 0,
+            expert_size=hf["moe_intermediate_size"] if sparse else 0,
+        )
 
     def flops_per_token(self, context: float) -> float:
         """Forward FLOPs, without the head, averaged over a causal sequence of `context` tokens."""
@@ -159,7 +163,7 @@ def read_layer(hf: dict[str, Any], index: int) -> LayerConfig:
 def read_rope(hf: dict[str, Any], kind: str, head_dim: int) -> Rope:
     # Published checkpoints spell it both ways: rope_theta beside rope_scaling, or everything in rope_parameters.
     given = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
-    rope = hf | given.get(kind, given)
+    rope = ConfigJson(hf | given.get(kind, given))
     rope_type = require(
         "rope_type", rope.get("rope_type", rope.get("type", "default")), "default", "llama3", "proportional"
     )

@@ -58,26 +58,16 @@ def read(
     stereo: bool = False,
 ) -> np.ndarray:
     """Decode `duration` seconds from `offset` on, whatever the format and rate: (N,), or with `stereo` (N, 2)."""
-    import av
-    import soundfile
-
-    name = source if isinstance(source, Path) else "the audio"
+    name = str(source) if isinstance(source, Path) else "the audio"
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{name} not found")
     pieces, rate, count = [], RATE, 0
-    try:
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-            decode = decode_big_endian if file.read(4) == b"RIFX" else decode_any
-            file.seek(0)
-            with closing(decode(file, offset)) as blocks:
-                for block, rate in blocks:
-                    pieces.append(block.astype(np.float32) if stereo else block.mean(1, dtype=np.float32))
-                    count += len(block)
-                    if count > min(math.inf if duration is None else duration, max_seconds) * rate:
-                        break
-    except (av.FFmpegError, soundfile.LibsndfileError, OSError, ValueError, OverflowError) as error:
-        cause = getattr(error, "strerror", None) or getattr(error, "error_string", error)
-        raise InputError(f"{name} is empty, corrupt or not audio ({cause})") from None
+    with closing(decode(source, offset, name)) as blocks:
+        for block, rate in blocks:
+            pieces.append(block.astype(np.float32) if stereo else block.mean(1, dtype=np.float32))
+            count += len(block)
+            if count > min(math.inf if duration is None else duration, max_seconds) * rate:
+                break
     seconds = min(count / rate, math.inf if duration is None else duration)
     if seconds > max_seconds:
         raise InputError(f"{name} is longer than {max_seconds:g} s; cut it into shorter clips")
@@ -92,6 +82,20 @@ def read(
         raise InputError(f"{name} is corrupt: some samples are not finite, or are far too large")
     waveform = resample(samples, rate, to_rate)
     return waveform if len(waveform) else np.zeros_like(samples[:1])
+
+
+def decode(source: Path | bytes, offset: float, name: str) -> Blocks:
+    import av
+    import soundfile
+
+    try:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            decoder = decode_big_endian if file.read(4) == b"RIFX" else decode_any
+            file.seek(0)
+            yield from decoder(file, offset)
+    except (av.FFmpegError, soundfile.LibsndfileError, OSError, ValueError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "error_string", error)
+        raise InputError(f"{name} is empty, corrupt or not audio ({cause})") from None
 
 
 def decode_any(file: BinaryIO, offset: float) -> Blocks:

@@ -130,13 +130,22 @@ def resume(out: Path, model: SpeechModel, optimizer: Optimizer, cluster: Cluster
     """Load the latest checkpoint, if there is one, and return its step and its lanes."""
     if not (folders := saved(out)):
         return 0, {}
-    try:
-        progress = json.loads((folders[-1] / "progress.json").read_bytes())
-        state = tensors(model, optimizer, progress["step"])
-        transfer(state, folders[-1], cluster, write=False)
-        if checksum(state, cluster) != progress["checksum"]:  # torch does not notice if a student's file is missing
-            raise ValueError("its tensors are not those that were saved")
-        return progress["step"], progress["lanes"]
-    except (OSError, ValueError, KeyError) as error:
+    folder = folders[-1]
+
+    def damaged(cause: object) -> InputError:
         advice = "If the cause is in its files, restore it, or remove it to start again"
-        raise InputError(f"{folders[-1]} is damaged or could not be read ({error}). {advice}") from None
+        return InputError(f"{folder} is damaged or could not be read ({cause}). {advice}")
+
+    try:
+        progress = json.loads((folder / "progress.json").read_bytes())
+        step, lanes, saved_checksum = progress["step"], progress["lanes"], progress["checksum"]
+    except (OSError, ValueError, KeyError) as error:
+        raise damaged(error) from None
+    state = tensors(model, optimizer, step)
+    try:
+        transfer(state, folder, cluster, write=False)
+    except OSError as error:
+        raise damaged(error) from None
+    if checksum(state, cluster) != saved_checksum:  # torch does not notice if a student's file is missing
+        raise damaged("its tensors are not those that were saved")
+    return step, lanes

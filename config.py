@@ -39,9 +39,11 @@ def read_toml(kind: type[T], path: Path) -> T:
     shipped = Path(__file__).parent / path
     path = shipped if not path.exists() and shipped.exists() else path
     try:
-        return build(kind, tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except ValueError as error:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:  # not UTF-8, or not TOML
         raise InputError(f"{path}: {error}") from None
+    with located(str(path)):
+        return build(kind, table)
 
 
 def build(kind: Any, value: Any, key: str = "") -> Any:

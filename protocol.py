@@ -91,10 +91,7 @@ def pick(source: Any, path: str, default: Any, allowed: type | list | tuple[floa
 
 def offered(tools: list[dict], choice: Any) -> tuple[list[dict], bool]:
     """The tools that a `tool_choice` leaves, and whether one of them has to be called."""
-    try:
-        write_tools(tools)  # fail now, rather than in every later prompt
-    except (AttributeError, TypeError):
-        raise InputError("a tool's parameters are not a JSON schema") from None
+    write_tools(tools)  # fail now, rather than in every later prompt
     if choice in (None, "auto", "none"):
         return [] if choice == "none" else tools, False
     if choice != "required":

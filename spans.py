@@ -86,6 +86,14 @@ def by_rules(text: str, rng: random.Random, strategy: Strategy = "whole") -> lis
     return sayable(text, regions[strategy])
 
 
+def read_list(reply: str) -> list:
+    listed = reply[reply.find("[") : reply.rfind("]") + 1]
+    try:
+        return json.loads(listed)
+    except (ValueError, RecursionError):
+        raise InputError("the reply is not a JSON list") from None
+
+
 def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole", attempts: int = 3) -> list[str]:
     """Ask the model that `llm` names as MODEL@URL. It is told what was wrong with an answer, and tries again."""
     wanted = rng.choice(list(ASKED_FOR.values())) if strategy == "mixed" else ASKED_FOR[strategy]
@@ -97,11 +105,11 @@ def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole"
     for _ in range(attempts):
         reply = endpoint.ask(llm, messages)
         try:
-            passages = json.loads(reply[reply.find("[") : reply.rfind("]") + 1])
+            passages = read_list(reply)
             locate(text, passages)
             return passages
-        except (ValueError, RecursionError) as error:
-            problem = str(error) if isinstance(error, InputError) else "the reply is not a JSON list"
+        except InputError as error:
+            problem = str(error)
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"Try again: {problem}."}]
     raise InputError(f"no valid choice in {attempts} attempts: {problem}")
 

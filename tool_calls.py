@@ -9,9 +9,11 @@ that knows no tools we bring a compact one (ours), since a small model pays for 
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
+
+from config import InputError
 
 
 @dataclass
@@ -23,26 +25,31 @@ class Reply:
     cut: bool = False  # it ran out of room before its stop token
 
 
-def json_at(text: str) -> dict:
-    return json.JSONDecoder().raw_decode(text.lstrip())[0]
+def json_at(text: str) -> dict | None:
+    """The JSON object that `text` starts with, if it starts with one."""
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
-def read_compact(text: str) -> tuple[str, dict]:
+def read_compact(text: str) -> tuple[Any, Any]:
     name, brace, rest = text.partition("{")
     return name.strip(), json_at(brace + rest)
 
 
-def read_qwen(text: str) -> tuple[str, dict]:
-    call = json_at(text)
-    return call["name"], call["arguments"]
+def read_qwen(text: str) -> tuple[Any, Any]:
+    call = json_at(text) or {}
+    return call.get("name"), call.get("arguments")
 
 
-def read_llama(text: str) -> tuple[str, dict]:
-    call = json_at('{"name": ' + text)
-    return call["name"], call["parameters"]
+def read_llama(text: str) -> tuple[Any, Any]:
+    call = json_at('{"name": ' + text) or {}
+    return call.get("name"), call.get("parameters")
 
 
-def read_gemma(text: str) -> tuple[str, dict]:
+def read_gemma(text: str) -> tuple[Any, Any]:
     """call:name{key:<|"|>value<|"|>} is JSON but for its bare keys and its quotation mark."""
     pieces = text.removeprefix("call:").split('<|"|>')
     pieces[1::2] = map(json.dumps, pieces[1::2])
@@ -54,7 +61,7 @@ def read_gemma(text: str) -> tuple[str, dict]:
 @dataclass(frozen=True)
 class Syntax:
     call: str  # opens a call
-    read_call: Callable[[str], tuple[str, dict]]  # the text after that -> name and arguments
+    read_call: Callable[[str], tuple[Any, Any]]  # the text after that -> name and arguments
     naming: str  # how that text starts, with the tool's name for %s
     call_end: str = ""  # without one, nothing but calls can follow a call
     think: str = "<think>"
@@ -76,10 +83,9 @@ class Syntax:
             content = content[: len(content) - max(held)] if has_tools else content
         calls = []
         for start in starts:
-            with suppress(ValueError, KeyError, TypeError, RecursionError):  # a garbled call is no call
-                name, arguments = self.read_call(rest[start:])
-                if isinstance(name, str) and isinstance(arguments, dict):
-                    calls.append({"name": name, "arguments": arguments})
+            name, arguments = self.read_call(rest[start:])
+            if isinstance(name, str) and isinstance(arguments, dict):  # a garbled call is no call
+                calls.append({"name": name, "arguments": arguments})
         return Reply(content.strip(), calls, thinking.strip(), text)
 
 
@@ -105,9 +111,16 @@ def write_tools(tools: list[dict]) -> str:
     return "\n".join(["Tools, used as " + write_call("name", {"key": "value"}), *map(str.rstrip, lines)])
 
 
+def schema_part(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise InputError("a tool's parameters are not a JSON schema")
+    return value
+
+
 def write_fields(schema: dict) -> str:
-    required = schema.get("required") or []
-    fields = (schema.get("properties") or {}).items()
+    schema_part(schema, dict)
+    fields = schema_part(schema.get("properties") or {}, dict).items()
+    required = schema_part(schema.get("required") or [], Iterable) if fields else []
     return ", ".join(f"{name}{'' if name in required else '?'}: {write_type(field)}" for name, field in fields)
 
 
@@ -117,7 +130,7 @@ def write_type(schema: dict) -> str:
         return json.dumps(schema)
     kind = str(schema.get("type", "any"))
     if "enum" in schema:
-        kind = "|".join(map(str, schema["enum"]))
+        kind = "|".join(map(str, schema_part(schema["enum"], Iterable)))
     elif "items" in schema:
         kind = f"[{write_type(schema['items'])}]"
     elif "properties" in schema:
