@@ -1,10 +1,12 @@
 # Every target builds .venv first, but gpu-check, which uses the Python at hand.
 PYTHON ?= python3
 BIN := .venv/bin
+# The release of torch that `make lock` pins. pip picks its build: CUDA on Linux, Metal on a Mac.
+TORCH := 2.13.0
 # Human speech to score on, or for an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
 DATA ?=
 
-.PHONY: quickstart barista an4 ablation voila test lint gpu-check
+.PHONY: quickstart barista an4 ablation voila test lint gpu-check lock
 
 quickstart: .venv/core
 	$(BIN)/python quickstart.py $(if $(DATA),--data $(DATA))
@@ -19,6 +21,7 @@ voila: .venv/synth
 barista: .venv/core
 	$(if $(DATA),$(BIN)/python data.py $(DATA))
 	$(BIN)/python examples/barista.py runs/barista
+	$(BIN)/python data.py runs/barista/chats.jsonl --show 1
 	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.9 1.6 --recogniser None
 	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned
 	$(BIN)/python train.py recipes/barista-2.toml --out runs/barista
@@ -56,13 +59,21 @@ gpu-check:
 	$(PYTHON) -m pytest -q -m gpu $$(grep -lE 'mark\.gpu|\bCUDA\b' tests/test_*.py)
 	$(PYTHON) bench.py loss moe decode train --json runs/gpu-check.json
 
-.venv/core: pyproject.toml
+# The newest versions that pyproject.toml allows, for every system. torch's own CUDA libraries are left to torch.
+lock:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	echo torch==$(TORCH) | $(BIN)/uv pip compile pyproject.toml --extra test --constraints - \
+		--universal --python-version 3.11 --no-annotate --no-header > .venv/resolved.txt
+	(echo '# The tested versions. `make lock` writes this file.'; grep -vE '^(nvidia|cuda)-' .venv/resolved.txt) > constraints.txt
+
+.venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable .
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
 # An extra of pyproject.toml: .venv/test, .venv/synth, ...
 .venv/%: .venv/core
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -110,6 +110,7 @@ def main(
     steps: int = 40,
     seeds: int = 3,
     data: tuple[Path, ...] = (),
+    scale: float = 1.0,
 ) -> None:
     """Run the quickstart's stage two in four ways, and compare them. The same command again continues.
 
@@ -119,13 +120,13 @@ def main(
         steps: The length of each run.
         seeds: How many runs of each kind.
         data: Corpora of human speech to score recognition on as well.
+        scale: The --scale of that quickstart.
     """
     if seeds < 1:
         raise InputError("--seeds must be 1 or more")
     recipe = replace(quickstart.recipe_for(Recipe, "quickstart-2.toml", start), steps=steps)
-    for path in data:
-        open_corpus(path)
-    quickstart.prepare(start)
+    quickstart.check_human_speech(data)
+    quickstart.prepare(start, scale)
     runs: dict[str, list[dict]] = {arm: [] for arm in ARMS}
     for seed in range(seeds):
         for arm in ARMS:

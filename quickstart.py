@@ -11,6 +11,7 @@ if __name__ == "__main__":
     flags.check("quickstart")
 
 import json
+import math
 import random
 import time
 from collections.abc import Iterable
@@ -22,23 +23,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import audio
 import augment
 import home
+import scoring
 import store
 import tts
 from align import Alignment, align
 from audio import RATE, Clip
-from chat import as_message, question
-from config import cli, read_toml
+from chat import Chat, as_message, question
+from config import InputError, cli, read_toml
 from conversation import Conversation, parse
 from corpora import open_corpus
 from eval import evaluate
 from fuse import fuse
 from generate import generate
+from parts import assemble
 from pool import leave_with_parent
+from questions import pose
 from recipe import Recipe
 from survey import measure
 from synth import Steps, synthesise
@@ -47,7 +50,7 @@ from train import train
 
 HERE = Path(__file__).parent
 OUT = Path("runs/quickstart")
-COUNTS = {"commands": 2000, "digits": 1400, "amounts": 600, "small_talk": 200, "test": 120}
+COUNTS = {"commands": 2000, "digits": 1400, "amounts": 600, "small_talk": 200, "noises": 100, "test": 120}
 
 
 def whole_turn(text: str, rng: random.Random) -> list[str]:
@@ -85,20 +88,21 @@ def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
         yield {"messages": messages[:-2] if cut else messages, "tools": home.TOOLS}
 
 
-def make_data(data: Path) -> None:
+def make_data(data: Path, scale: float) -> None:
+    counts = {name: scaled(count, scale) for name, count in COUNTS.items()}
     training, unheard = tts.split_voices()
     kinds = {"commands": home.practice, "digits": home.digits, "amounts": home.amount, "small_talk": home.small_talk}
-    written = [chat for name, kind in kinds.items() for chat in home.chats(kind, COUNTS[name])]
+    written = [chat for name, kind in kinds.items() for chat in home.chats(kind, counts[name])]
     spoken = iter(voice(written, data, "training", training))
-    commands, digits, amounts, talk = (list(islice(spoken, COUNTS[name])) for name in kinds)
-    test = voice(home.chats(home.command, COUNTS["test"], test=True), data, "test", unheard)
+    commands, digits, amounts, talk = (list(islice(spoken, counts[name])) for name in kinds)
+    test = voice(home.chats(home.command, counts["test"], test=True), data, "test", unheard)
     write_rows(data / "test.jsonl", ({"messages": messages[:2], "tools": home.TOOLS} for messages in test))
     write_rows(data / "digits.jsonl", transcripts(digits))
     write_rows(data / "transcripts.jsonl", transcripts(commands + amounts + talk))
 
     noises, rng = [], np.random.default_rng(0)
     (data / "noise").mkdir(exist_ok=True)
-    for i in range(100):
+    for i in range(counts["noises"]):
         audio.write(data / f"noise/{i}.flac", no_speech(rng))
         heard = {"role": "user", "content": [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}]}
         noises.append([heard, home.say("assistant", home.NOT_HEARD)])
@@ -120,37 +124,65 @@ def make_data(data: Path) -> None:
     write_rows(data / "replay.jsonl", answered(questions[:48], 20, []) + answered(questions[48:], 20, home.TOOLS))
 
 
-def slow() -> bool:
-    return store.hardware()[1] != torch.bfloat16
-
-
-def recipe_for(kind: type, name: str, out: Path, usual: Path = OUT) -> Any:
-    """One of recipes/, with its paths moved from `usual` to `out`. A slow machine does half of it."""
-
-    def moved(path: str) -> str:
-        return path.replace(usual.as_posix(), out.as_posix(), 1)
-
+def recipe_for(kind: type, name: str, out: Path, scale: float = 1.0, usual: Path = OUT) -> Any:
+    """One of recipes/, with its paths moved from `usual` to `out`, and its steps and clips multiplied by `scale`."""
+    if not 0 < scale <= 100:
+        raise InputError(f"--scale must be above 0 and at most 100, not {scale}")
     recipe: Any = read_toml(kind, HERE / "recipes" / name)
     holders = recipe, recipe.model, recipe.model.voila, *recipe.sources
     for holder, key in product(holders, ("path", "tools", "voices", "words")):
-        if getattr(holder, key, None):
-            setattr(holder, key, moved(getattr(holder, key)))
-    if slow():
-        return replace(recipe, **{key: getattr(recipe, key) // 2 for key in ("steps", "clips") if hasattr(recipe, key)})
-    return recipe
+        if path := getattr(holder, key, None):
+            setattr(holder, key, path.replace(usual.as_posix(), out.as_posix(), 1))
+    sizes = {key: scaled(getattr(recipe, key), scale) for key in ("steps", "clips") if hasattr(recipe, key)}
+    return replace(recipe, **sizes)
 
 
-def prepare(out: Path) -> None:
+def scaled(count: int, scale: float) -> int:
+    return math.ceil(count * scale)
+
+
+def keep_to_scale(out: Path, scale: float) -> None:
+    """Finished steps are skipped, so a run must not continue on the data of a smaller one."""
+    record = out / "scale.txt"
+    if record.exists() and float(record.read_text()) != scale:
+        raise InputError(f"{out} was begun with --scale {record.read_text()}; give that again, or choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    record.write_text(str(scale))
+
+
+def check_human_speech(corpora: tuple[Path, ...]) -> None:
+    """A missing clip or transcript should not wait for the scoring to be noticed."""
+    for path in corpora:
+        for conversation in open_corpus(path, "test"):
+            measure(conversation)
+            if error := pose("asr", conversation, {}).error:
+                raise InputError(error)
+
+
+def check_parts(recipe: Alignment) -> None:
+    """Fetch and try all that the later steps load, so that a broken install fails now."""
+    model = assemble(recipe.model, recipe.seed).build(*store.hardware())
+    Chat(model)
+    for name in ("espeak:en-us", *tts.speakers("piper")):
+        tts.speak("Hello.", name)
+    scoring.recognition("Hello.", "Hello.")
+
+
+def prepare(out: Path, scale: float) -> None:
     """All that comes before stage two."""
+    alignment = recipe_for(Alignment, "quickstart-0.toml", out, scale)
+    stage_one = recipe_for(Recipe, "quickstart-1.toml", out, scale)
+    check_parts(alignment)
+    keep_to_scale(out, scale)
     if not (out / "data/replay.jsonl").exists():  # the last file to be written
         print("1/5: writing dialogues and voicing them")
-        make_data(out / "data")
+        make_data(out / "data", scale)
     print("2/5: aligning the projector with the decoder's words")
     # Only a process that ends gives all its memory back.
     with ProcessPoolExecutor(1, get_context("spawn"), leave_with_parent) as apart:
-        apart.submit(align, recipe_for(Alignment, "quickstart-0.toml", out), out / "aligned").result()
+        apart.submit(align, alignment, out / "aligned").result()
     print("3/5: stage one, the projector")
-    train(recipe_for(Recipe, "quickstart-1.toml", out), out / "stage1")
+    train(stage_one, out / "stage1")
 
 
 def with_clips(conversations: list[Conversation], waveforms: Iterable[np.ndarray]) -> list[Conversation]:
@@ -168,7 +200,7 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
         "a tenth of the volume": [clip / 10 for clip in clips],
         "audio shuffled (control)": clips[1:] + clips[:1],
     }
-    report: dict = {"tool_accuracy": {}, "human": {}, "examples": []}
+    report: dict = {"test_sentences": len(test), "tool_accuracy": {}, "human": {}, "examples": []}
     for name, waveforms in controls.items():
         report["tool_accuracy"][name] = evaluate("tools", model, with_clips(test, waveforms))["accuracy"]
     noises = [question(c)[0] for c in with_clips(test[:32], (no_speech(rng) for _ in range(32)))]
@@ -184,7 +216,9 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
 
 
 def show(report: dict, out: Path, command: str) -> None:
-    print(f"\nTool calls exactly right, on {COUNTS['test']} synthetic sentences and voices kept out of training:")
+    print(
+        f"\nTool calls exactly right, on {report['test_sentences']} synthetic sentences and voices kept out of training:"
+    )
     for name, accuracy in report["tool_accuracy"].items():
         print(f"  {accuracy:6.1%}  {name}")
     print(f"Silence or noise alone calls a tool {report['calls_on_noise']:.0%} of the time.")
@@ -202,22 +236,20 @@ def show(report: dict, out: Path, command: str) -> None:
     print(f"  {command.format('generate')} {out}/model {report['examples'][0]['clip']}")
 
 
-def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
+def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> None:
     """Train a small home assistant that you can talk to. The same command again continues.
 
     Args:
         out: The run's folder. The result is OUT/model, and its scores OUT/report.json.
         data: Corpora of human speech to score recognition on. They are never trained on.
+        scale: Multiplies the data and the steps. 0.01 only shows that every step runs.
     """
     start = time.monotonic()
-    for path in data:
-        for conversation in open_corpus(path, "test"):
-            measure(conversation)  # a missing clip should not wait for the end to be noticed
-    if slow():
-        print("This machine has no bf16 and is half as fast, so it takes half of each recipe's clips and steps.")
-    prepare(out)
+    stage_two = recipe_for(Recipe, "quickstart-2.toml", out, scale)
+    check_human_speech(data)
+    prepare(out, scale)
     print("4/5: stage two, the projector and the decoder")
-    train(recipe_for(Recipe, "quickstart-2.toml", out), out)
+    train(stage_two, out)
     print("5/5: scoring")
     report = score(out, data)
     (out / "report.json").write_text(json.dumps(report, indent=1))

@@ -10,11 +10,12 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tiktoken
 import tokenizers
 
-from config import InputError
+from config import InputError, located
 
 AUDIO = "<|audio|>"
 WORD = re.compile(r"[^\W\d_]+")
@@ -38,11 +39,11 @@ class Tokenizer:
     def __init__(self, files: dict[str, str]) -> None:
         """`files` holds the text of the checkpoint's tokenizer files, by name."""
         self.files = dict(files)
-        settings = json.loads(files.get("tokenizer_config.json", "{}"))
+        settings = self.parse("tokenizer_config.json", json.loads)
         if "tokenizer.json" in files:
-            self.use_tokenizers(files["tokenizer.json"])
+            self.use_tokenizers(self.parse("tokenizer.json", tokenizers.Tokenizer.from_str))
         else:
-            self.use_tiktoken(files["tokenizer.tiktoken"], settings["control_tokens"])
+            self.use_tiktoken(self.parse("tokenizer.tiktoken", read_ranks), settings.get("control_tokens", []))
         template = files.get("chat_template.jinja") or settings.get("chat_template") or ""
         self.template: str = template if isinstance(template, str) else template[0]["template"]
         self.named = {  # bos_token, eos_token and so on, which templates refer to
@@ -50,12 +51,20 @@ class Tokenizer:
             for key, value in settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        eos = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id")
+        eos = self.parse("generation_config.json", json.loads).get("eos_token_id")
         stops = [*(eos if isinstance(eos, list) else [eos]), self.controls.get(self.named.get("eos_token", ""))]
         self.stops = {token for token in stops if token is not None}
 
-    def use_tokenizers(self, text: str) -> None:
-        whole = tokenizers.Tokenizer.from_str(text)
+    def parse(self, name: str, parser: Callable[[str], Any]) -> Any:
+        text = self.files.get(name, "{}")
+        try:
+            return parser(text)
+        except Exception as error:
+            if type(error) is Exception or isinstance(error, ValueError):  # tokenizers raises a bare Exception
+                raise InputError(f"{name} is damaged ({error})") from None
+            raise
+
+    def use_tokenizers(self, whole: tokenizers.Tokenizer) -> None:
         whole.no_truncation()
         whole.no_padding()
         whole.add_special_tokens([AUDIO])  # the released layout names a placeholder, though it is never embedded
@@ -69,8 +78,7 @@ class Tokenizer:
         self.encode = lambda text: plain.encode(text, add_special_tokens=False).ids
         self.decode = lambda tokens: whole.decode(tokens, skip_special_tokens=False)
 
-    def use_tiktoken(self, text: str, controls: list[str]) -> None:
-        ranks = {base64.b64decode(piece): int(rank) for piece, rank in map(str.split, text.splitlines())}
+    def use_tiktoken(self, ranks: dict[bytes, int], controls: list[str]) -> None:
         self.controls = {name: len(ranks) + i for i, name in enumerate(controls)}
         words = r" ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
         encoding = tiktoken.Encoding("local", pat_str=words, mergeable_ranks=ranks, special_tokens=self.controls)
@@ -83,14 +91,16 @@ class Tokenizer:
             (folder / name).write_text(text, encoding="utf-8")
 
 
+def read_ranks(text: str) -> dict[bytes, int]:
+    return {base64.b64decode(piece): int(rank) for piece, rank in map(str.split, text.splitlines())}
+
+
 def read_tokenizer(folder: Path) -> Tokenizer:
     files = {name: (folder / name).read_text(encoding="utf-8-sig") for name in FILES if (folder / name).exists()}
     if not files.keys() & {"tokenizer.json", "tokenizer.tiktoken"}:
         raise InputError(f"{folder} has no tokenizer.json")
-    try:
+    with located(str(folder)):
         return Tokenizer(files)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise InputError(f"{folder}: the tokenizer's files are damaged ({error})") from None
 
 
 def byte_tokenizer(words: str = "") -> Tokenizer:

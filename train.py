@@ -59,7 +59,7 @@ class Student:
             parallel.shard(model, cluster)
         self.model = blueprint.fill(model, cluster.device)  # only now are weights read, and only this rank's
 
-        self.optimizer = Optimizer(model, recipe)
+        self.optimizer = Optimizer(model, recipe, cluster.dtype)
 
     def loss(self, pack: Pack, teacher: Teacher, answer: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
         """A pack's summed loss times `scale`, and its CE and KL by row. `answer` has only the distilled rows."""

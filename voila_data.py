@@ -139,9 +139,9 @@ def chat(asked: list, answer: list, voice: str | None = None, persona: str = "")
     return {"messages": [home.say("system", persona)] * bool(persona) + messages} | ({"voice": voice} if voice else {})
 
 
-def make_tests(data: Path) -> None:
+def make_tests(data: Path, count: int) -> None:
     """Sentences and callers that training never has, and ten seconds of each voice and of one more."""
-    rng, pairs, names = random.Random(1), exchanges(home.command, COUNTS["test"], test=True), [*VOICES] * COUNTS["test"]
+    rng, pairs, names = random.Random(1), exchanges(home.command, count, test=True), [*VOICES] * count
     unheard = callers(test=True)
     asked = each(ask, data, "test-questions", [(text, rng.choice(unheard)) for text, _ in pairs])
     write_rows(data / "test-questions.jsonl", (chat([q], [a], name) for q, (_, a), name in zip(asked, pairs, names)))
@@ -150,16 +150,16 @@ def make_tests(data: Path) -> None:
     each(tell, data, "references", [(REFERENCE, voice) for voice in [*VOICES.values(), (UNSEEN, 1.0)]])
 
 
-def make(data: Path) -> None:
-    make_tests(data)
+def make(data: Path, counts: dict[str, int]) -> None:
+    make_tests(data, counts["test"])
     rng, names, known = random.Random(0), list(VOICES), callers()
-    pairs = exchanges(home.practice, COUNTS["questions"]) + exchanges(home.small_talk, COUNTS["questions"] // 15)
-    numbers = [text for kind in (home.digits, home.amount) for text, _ in exchanges(kind, COUNTS["numbers"] // 2)]
+    pairs = exchanges(home.practice, counts["questions"]) + exchanges(home.small_talk, counts["questions"] // 15)
+    numbers = [text for kind in (home.digits, home.amount) for text, _ in exchanges(kind, counts["numbers"] // 2)]
     asking = [(text, rng.choice(known)) for text in [*(question for question, _ in pairs), *numbers]]
     asked = each(ask, data, "questions", asking)
 
     answers = [(text, name) for text in dict.fromkeys([MANNER, *(answer for _, answer in pairs)]) for name in names]
-    telling = answers + [(text, rng.choice(names)) for text, _ in rng.sample(pairs, COUNTS["readings"])]
+    telling = answers + [(text, rng.choice(names)) for text, _ in rng.sample(pairs, counts["readings"])]
     told = each(tell, data, "answers", [(text, VOICES[name]) for text, name in telling])
     spoken_answer = dict(zip(answers, told))
 
@@ -185,7 +185,7 @@ def make(data: Path) -> None:
     }
     (data / "words.txt").write_text("\n".join(sorted(words)))
 
-    speakers = [rng.choice(names) for _ in range(COUNTS["calls"])]
+    speakers = [rng.choice(names) for _ in range(counts["calls"])]
     scripts = [[(q, spoken_answer[a, name]) for q, a in rng.sample(pairs, rng.randint(2, 5))] for name in speakers]
     each(call, data, "calls", [(script, rng.choice(known)) for script in scripts])
     write_rows(data / "calls.jsonl", ({"path": f"calls/{i}.flac", "voice": name} for i, name in enumerate(speakers)))

@@ -29,23 +29,23 @@ from config import cli
 from conversation import SAY
 from corpora import open_corpus
 from encode import Coder
-from quickstart import recipe_for, slow
+from quickstart import check_human_speech, keep_to_scale, recipe_for, scaled
 from recipe import Recipe
 from respondents import Recogniser, whisper
 from speak import Talker, request
 from speaker import Library
-from survey import measure
 from train import train
 from turn_taking import recorded_call
+from word_times import speak_timed
 
 OUT, CALLS = Path("runs/voila"), 50
 
 
-def prepare(out: Path, recipe: Recipe) -> None:
+def prepare(out: Path, recipe: Recipe, coder: Coder, scale: float) -> None:
     data, library = out / "data", Library(out / "voices")
     if not (data / "calls.jsonl").exists():  # the last file to be written
         print("1/5: voicing questions, answers and calls")
-        voila_data.make(data)
+        voila_data.make(data, {name: scaled(count, scale) for name, count in voila_data.COUNTS.items()})
     if not (library.folder / "encoder.safetensors").exists():
         print("2/5: learning to tell speakers apart")
         library.train(data / "speakers.jsonl")
@@ -53,7 +53,6 @@ def prepare(out: Path, recipe: Recipe) -> None:
         if name not in library.names():
             library.add(name, data / f"references/{i}.flac")
     print("3/5: turning sound into codes")
-    coder = Coder()
     for source in recipe.sources:
         if not Path(source.path).exists():
             coder.write(data / f"{source.name}.jsonl", Path(source.path), stereo=source.name == "calls")
@@ -81,9 +80,9 @@ def write_samples(talker: Talker, out: Path) -> None:
     audio.write(out / "samples/call.flac", recorded_call(talker), codec.RATE)
 
 
-def score(out: Path, human: tuple[Path, ...]) -> dict:
+def score(out: Path, human: tuple[Path, ...], recognise: Recogniser, scale: float) -> dict:
     torch.manual_seed(0)
-    talker, recognise, data = Talker(out / "model"), whisper(store.SMALL_ENCODER, "en"), out / "data"
+    talker, data = Talker(out / "model"), out / "data"
     questions, readings = (list(open_corpus(data / f"test-{name}.jsonl")) for name in ("questions", "readings"))
     trained = open_corpus(data / "tts.jsonl")
     every_answer = [answer for _, answer in voila_data.exchanges(home.practice, 5000)]
@@ -91,35 +90,40 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
     write_samples(talker, out)
     records = {
         "asr": voila_eval.recognition(talker, questions),
-        "tts": voila_eval.synthesis(talker, readings, recognise, [trained[-i] for i in range(1, 241)]),
+        "tts": voila_eval.synthesis(
+            talker, readings, recognise, [trained[-i] for i in range(1, 1 + scaled(240, scale))]
+        ),
         "answers": voila_eval.answers(talker, questions, recognise, every_answer),
-        "turns": voila_eval.turns(talker, questions, CALLS),
+        "turns": voila_eval.turns(talker, questions, scaled(CALLS, scale)),
     } | {str(path): voila_eval.recognition(talker, list(open_corpus(path, "test"))) for path in human}
     (out / "records.json").write_text(json.dumps(records, indent=1))
     report = {name: voila_eval.summarise(rows) for name, rows in records.items()}
     return report | {"unseen_voice": unseen_voice(talker, out, readings[:24], recognise)}
 
 
-def main(out: Path = OUT, data: tuple[Path, ...] = ()) -> None:
+def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> None:
     """Train a small Voila model that listens while it speaks. The same command again continues.
 
     Args:
         out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
         data: Corpora of human speech to score recognition on. They are never trained on.
+        scale: Multiplies the data and the steps. 0.01 only shows that every step runs.
     """
-    start, (first, second) = time.monotonic(), (recipe_for(Recipe, f"voila-{n}.toml", out, OUT) for n in (1, 2))
-    for path in data:
-        for conversation in open_corpus(path, "test"):
-            measure(conversation)  # a bad row should not wait for the end to be noticed
-            voila_eval.first_clip(conversation)
-    if slow():
-        print("This machine has no bf16, so it takes half of each recipe's steps, and will still need over an hour.")
-    prepare(out, first)
+    start = time.monotonic()
+    first, second = (recipe_for(Recipe, f"voila-{n}.toml", out, scale, OUT) for n in (1, 2))
+    check_human_speech(data)
+    # Every part is loaded now, so that a broken install fails in seconds.
+    coder, recognise = Coder(), whisper(store.SMALL_ENCODER, "en")
+    for voice in (voila_data.MAN, voila_data.WOMAN, voila_data.UNSEEN):
+        speak_timed("Hello.", voice, 1.0, codec.RATE)
+    scoring.recognition("Hello.", "Hello.")
+    keep_to_scale(out, scale)
+    prepare(out, first, coder, scale)
     print("4/5: training, in two stages")
     train(first, out / "stage1")
     train(second, out)
     print("5/5: scoring, on sentences and callers kept out of training")
-    report = score(out, data)
+    report = score(out, data, recognise, scale)
     (out / "report.json").write_text(json.dumps(report, indent=1))
     for task, scores in report.items():
         print(f"\n{task}", *(f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float)), sep="\n")

@@ -33,7 +33,7 @@ import train
 from chat import Chat
 from config import InputError
 from data import Mixture, Source, batches
-from optimizer import Optimizer, schedule
+from optimizer import Muon, Optimizer, schedule
 from parts import Parts, assemble
 from recipe import read_recipe
 
@@ -314,3 +314,19 @@ def test_the_plan_counts_the_bytes_that_training_holds(tmp_path):
     for parts in recipe.model, Parts(str(tmp_path / "model")):
         model = recipe.thaw(plan.skeleton(plan.model_config(parts)), torch.bfloat16)
         assert held and held.items() <= plan.student_memory(model, recipe, 2, students=1).items()
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_equals_torchs_in_bf16_and_is_close_to_it_in_fp32(shape):
+    start, gradients = torch.randn(shape), torch.randn(3, *shape)
+
+    def trained(make):
+        weight = torch.nn.Parameter(start.clone())
+        muon = make([{"params": [weight], "lr": 0.01}])
+        for weight.grad in gradients:
+            muon.step()
+        return weight.detach() - start
+
+    theirs = trained(lambda groups: torch.optim.Muon(groups, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"))
+    torch.testing.assert_close(trained(lambda groups: Muon(groups, torch.bfloat16)), theirs, rtol=0, atol=1e-6)
+    assert 0 < (trained(lambda groups: Muon(groups, torch.float32)) - theirs).norm() < 0.05 * theirs.norm()
