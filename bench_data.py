@@ -20,6 +20,9 @@ from tables import write_rows
 from timing import now
 
 GPU_TOKENS_PER_S, PACK_TOKENS, CLIPS = 4200, 8192, 64
+PARTS = Parts(None, store.SMALL_ENCODER, store.SMALL_DECODER)
+ROWS, MANY_ROWS = 2_000, 200_000
+TIMED_PACKS = 12
 
 
 def row(rng: random.Random, turns: int, words: int, tools: list[dict]) -> dict:
@@ -38,7 +41,7 @@ def row(rng: random.Random, turns: int, words: int, tools: list[dict]) -> dict:
 
 
 def run() -> list[dict[str, Any]]:
-    chat = Chat(assemble(Parts(None, store.SMALL_ENCODER, store.SMALL_DECODER), 0).skeleton())
+    chat = Chat(assemble(PARTS, 0).skeleton())
     rng, rows = random.Random(0), []
     with tempfile.TemporaryDirectory() as folder:
         for i in range(CLIPS):
@@ -46,11 +49,11 @@ def run() -> list[dict[str, Any]]:
                 Path(folder, f"{i}.flac"), np.random.default_rng(i).normal(0, 0.05, rng.randint(2, 10) * audio.RATE)
             )
         cases = {"transcripts": (1, 18, []), "dialogues with tools": (6, 80, home.TOOLS)}
-        for name, count in [(name, 2_000) for name in cases] + [("transcripts", 200_000)]:
+        for name, count in [(name, ROWS) for name in cases] + [("transcripts", MANY_ROWS)]:
             write_rows(path := Path(folder, "rows.jsonl"), (row(rng, *cases[name]) for _ in range(count)))
             lane = Lane(Mixture([Source(name, str(path), kl=1.0)], chat, 0, PACK_TOKENS), 0)
             lane.next_pack()
-            start, sizes = now(), [len(lane.next_pack().audio_view.tokens) for _ in range(12)]
+            start, sizes = now(), [len(lane.next_pack().audio_view.tokens) for _ in range(TIMED_PACKS)]
             rate = sum(sizes) / (now() - start)
             case = {"case": f"{name}, {count:,} rows", "peer": "one GPU's need", "speedup": rate / GPU_TOKENS_PER_S}
             rows.append(

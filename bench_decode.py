@@ -25,6 +25,7 @@ from model import SpeechModel
 from plan import part_config, skeleton
 from timing import bandwidth, now
 
+DECODERS = {"cpu": store.SMALL_DECODER, "cuda": "Qwen/Qwen3-1.7B"}
 NEW_TOKENS, CASES = 64, [(1, 32), (1, 2000), (16, 32), (16, 2000)]  # sequences, and tokens in each prompt
 Lap = tuple[float, float]  # the seconds to the first token, and for each later step
 
@@ -90,7 +91,7 @@ def compare(case: str, peer: str, B: int, mine: list[float], theirs: list[float]
 
 def run() -> list[dict[str, Any]]:
     (device, dtype), rows = store.hardware(), []
-    hf = part_config("Qwen/Qwen3-1.7B" if device.type == "cuda" else store.SMALL_DECODER)
+    hf = part_config(DECODERS[device.type])
     with torch.device(device):
         config = transformers.AutoConfig.for_model(**hf, eos_token_id=None)
         theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()

@@ -21,6 +21,8 @@ import losses
 from timing import peak_bytes, race
 
 CE, KL = 0.3, 0.7
+CPU_SMALL, CPU_LARGE = (8192, 64, 4096), (1024, 576, 49152)  # N, H, V
+GPU_SMALL, GPU_LARGE = (8192, 576, 49152), (8192, 2816, 262144)
 Result = tuple[Tensor, Tensor, Tensor]
 
 
@@ -42,7 +44,7 @@ class Case:
 
 def cases(device: torch.device) -> list[Case]:
     if device.type == "cuda":
-        small, large = Case(8192, 576, 49152, torch.bfloat16, headline=False), Case(8192, 2816, 262144, torch.bfloat16)
+        small, large = Case(*GPU_SMALL, torch.bfloat16, headline=False), Case(*GPU_LARGE, torch.bfloat16)
         return [
             small,
             replace(small, supervised=0.15),
@@ -50,7 +52,7 @@ def cases(device: torch.device) -> list[Case]:
             replace(large, supervised=0.15),
             replace(large, softcap=30),
         ]
-    small, large = Case(8192, 64, 4096, torch.float32, headline=False), Case(1024, 576, 49152, torch.float32)
+    small, large = Case(*CPU_SMALL, torch.float32, headline=False), Case(*CPU_LARGE, torch.float32)
     native = [replace(large, dtype=torch.bfloat16)] if torch.cpu._is_avx512_bf16_supported() else []
     return [small, replace(small, supervised=0.15), large, replace(large, supervised=0.15), *native]
 

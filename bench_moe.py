@@ -1,7 +1,7 @@
 """Forward plus backward through six layers of Gemma 4 26B-A4B, five sliding and one full, beside `transformers`.
 
-Both sides get the same random bf16 weights and the same conversations, packed. Neither runs the head or an optimizer.
-On the CPU the layers are narrow and nothing is compiled.
+Both sides get the same random weights and the same conversations, packed. Neither runs the head or an optimizer.
+On the CPU the layers are narrow and nothing is compiled. The weights are bf16 where that is native, and else fp32.
 """
 
 import random
@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 from torch.distributed._composable import checkpoint
 
+import store
 from attention import Packed
 from decoder import Decoder, DecoderConfig
 from metrics import H100_FLOPS
@@ -42,6 +43,7 @@ GEMMA4 = {
 NARROW = {"hidden_size": 256, "head_dim": 32, "global_head_dim": 64, "intermediate_size": 192, "sliding_window": 128}
 NARROW |= {"num_experts": 32, "moe_intermediate_size": 64}
 ROWS = 4  # the peer takes a batch, which makes its masks smaller; we take the same tokens flat
+ROW_TOKENS = {"cpu": 512, "cuda": 4096}
 # FlexAttention's own choice of tiles does not fit in shared memory at head size 512.
 TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1, "num_warps": 4}
 TILES |= {"BLOCK_M1": 32, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 32}
@@ -90,18 +92,19 @@ def peer(
 
 
 def run() -> list[dict[str, Any]]:
-    cuda = torch.cuda.is_available()
+    device, dtype = store.hardware()
+    cuda = device.type == "cuda"
     hf = GEMMA4 | {"num_hidden_layers": 6, "vocab_size": 8} | ({} if cuda else NARROW)
-    config, lengths = DecoderConfig.from_hf(hf), conversation_lengths(4096 if cuda else 512)
+    config, lengths = DecoderConfig.from_hf(hf), conversation_lengths(ROW_TOKENS[device.type])
     T, flops = sum(lengths), 3 * sum(length * config.flops_per_token(length) for length in lengths)
     torch.manual_seed(0)
-    with torch.device("cuda" if cuda else "cpu"):
-        weights = Decoder(config).bfloat16().state_dict(keep_vars=True)
+    with device:
+        weights = Decoder(config).to(dtype).state_dict(keep_vars=True)
         for layer in range(6):  # Gemma does not scale its scores, so its trained norms do
             weights[f"layers.{layer}.self_attn.k_norm.weight"].data *= config.layers[layer].head_dim ** -0.5
         ends = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(lengths))
         view = Packed(torch.cat([torch.arange(length) for length in lengths]), ends)
-        x, upstream = torch.randn(2, T, config.hidden_size, dtype=torch.bfloat16)
+        x, upstream = torch.randn(2, T, config.hidden_size, dtype=dtype)
 
     models = {"ours": ours(hf, weights, view, False)}
     peers = {"transformers, SDPA": peer(hf, weights, view, "sdpa", False)}

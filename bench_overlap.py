@@ -25,17 +25,19 @@ import teacher
 import train
 from data import Batch, Source, batches
 from optimizer import Optimizer
+from plan import RECIPES
 from recipe import Recipe, read_recipe
 
 STRETCH, STRETCHES = 6, 14
+WIDTH = 512  # of the decoder: enough for arithmetic to set the time
 PICTURE = Path("runs/overlap.png")
 
 
-def recipe() -> Recipe:
-    """toy.toml with a decoder big enough for arithmetic to set the time, and with every example distilled."""
-    toy = read_recipe(Path("recipes/toy.toml"), STRETCH * STRETCHES)
+def recipe(steps: int, width: int) -> Recipe:
+    """toy.toml with a wider decoder, and with every example distilled."""
+    toy = read_recipe(RECIPES / "toy.toml", steps)
     assert isinstance(toy.model.decoder, dict)
-    model = replace(toy.model, decoder=toy.model.decoder | {"hidden_size": 512, "intermediate_size": 2048})
+    model = replace(toy.model, decoder=toy.model.decoder | {"hidden_size": width, "intermediate_size": 4 * width})
     sources = [Source("calls", "toy:calls", kl=1.0)]
     return replace(toy, model=model, sources=sources, pack_tokens=512, packs_per_step=1, save_every=toy.steps)
 
@@ -44,7 +46,7 @@ def looks_ahead(step: int) -> bool:
     return (step - 1) // STRETCH % 2 == 1
 
 
-def rank(out: Path) -> None:
+def rank(out: Path, steps: int, width: int) -> None:
     """One process under torchrun. Its spans of work go to a file: the n-th of each kind belongs to step n."""
     number, spans = int(os.environ["RANK"]), dict[str, list]()
     if sys.platform == "linux":
@@ -71,7 +73,7 @@ def rank(out: Path) -> None:
     train.batches = same_batches  # type: ignore[assignment]
     for owner, name in (teacher, "read"), (train.Student, "backward"), (Optimizer, "update"):
         setattr(owner, name, timed(name, getattr(owner, name)))
-    train.train(recipe(), out, teachers=1)
+    train.train(recipe(steps, width), out, teachers=1)
     (out / f"spans-{number}.json").write_text(json.dumps(spans))
 
 
@@ -101,7 +103,8 @@ def run() -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        subprocess.run([sys.executable, *torchrun, __file__, folder], env=env, stdout=sys.stderr, check=True)
+        script = [__file__, folder, str(STRETCH * STRETCHES), str(WIDTH)]
+        subprocess.run([sys.executable, *torchrun, *script], env=env, stdout=sys.stderr, check=True)
         lines = list(metrics.read(Path(folder)))
         student, reader = (json.loads(Path(folder, f"spans-{number}.json").read_bytes()) for number in (0, 1))
     draw(student | reader, PICTURE)
@@ -122,4 +125,4 @@ def run() -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    rank(Path(sys.argv[1]))
+    rank(Path(sys.argv[1]), steps=int(sys.argv[2]), width=int(sys.argv[3]))

@@ -35,6 +35,7 @@ REQUESTS = {  # a request that needs a tool is answered only after a second pass
     "plain": ["Good morning.", "What is your name?", "How are you today?", "Thank you very much."],
     "tool": ["Set a timer for ten minutes.", "Turn on the kitchen lights.", "Play some jazz."],
 }
+MODEL, VOICE = serve.QUICKSTART, serve.VOICE
 CHUNK_MS, PAUSE_MS = 20, Detection().silence_duration_ms
 
 
@@ -157,7 +158,7 @@ def summary(seconds: list[float], prefix: str = "") -> dict:
 
 
 async def measure(name: str) -> list[dict]:
-    model, voice, rows = fuse(store.load(name)), Voice(serve.VOICE), list[dict]()
+    model, voice, rows = fuse(store.load(name)), Voice(VOICE), list[dict]()
     sounds = {kind: [tts.speak(text, voice.name, rate=PCM.rate) for text in texts] for kind, texts in REQUESTS.items()}
     sides = [
         Assistant("ours", Engine(model, serve.CONTEXT_TOKENS), voice, lead_s=np.inf),
@@ -176,8 +177,8 @@ async def measure(name: str) -> list[dict]:
 
 
 def run() -> list[dict]:
-    if not Path(serve.QUICKSTART).is_dir():
-        raise InputError(f"this benchmark talks to {serve.QUICKSTART}: run `make quickstart` first")
+    if not Path(MODEL).is_dir():
+        raise InputError(f"this benchmark talks to {MODEL}: run `make quickstart` first")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return asyncio.run(measure(serve.QUICKSTART))
+    return asyncio.run(measure(MODEL))

@@ -16,8 +16,10 @@ from audio import RATE
 from conversation import parse
 from corpora import open_corpus
 from pool import cores, in_order
-from synth import Steps, synthesise
+from synth import VOICES, Steps, synthesise
 from timing import now
+
+CASES = [(40, True), (300, True), (600, False)]  # how many chats, and whether a recogniser checks them
 
 
 def bare(text: str, voice: str, checked: bool) -> int:
@@ -29,11 +31,11 @@ def bare(text: str, voice: str, checked: bool) -> int:
 
 def run() -> list[dict[str, Any]]:
     rows = []
-    for count, checked in (40, True), (300, True), (600, False):
+    for count, checked in CASES:
         chats = [parse({"messages": messages}, None, "") for messages in home.chats(home.command, count)]
         with tempfile.TemporaryDirectory() as folder:
             start = now()
-            synthesise(chats, Path(folder), Steps() if checked else Steps(recognise=None))
+            synthesise(chats, Path(folder), Steps(voices=VOICES, recognise=fidelity.whisper if checked else None))
             seconds, kept = now() - start, list(open_corpus(Path(folder)))
             rate = sum(len(part["clip"].waveform) for row in kept for part in row.parts("audio")) / RATE / seconds
         jobs = [(spoken.spell(part["text"]), row.speaker, checked) for row in kept for part in row.parts("audio")]

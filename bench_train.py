@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,21 @@ from teacher import hire
 from timing import matmul_flops, now
 
 CE, KL = 0.5, 0.5
+CORPUS_ROWS = 1024
+
+
+class Size(NamedTuple):
+    encoder: str | dict
+    decoder: str | dict
+    projector_width: int
+    pack_tokens: int
+    steps: int
+
+
+SIZES = {
+    "cpu": Size(store.SMALL_ENCODER, store.SMALL_DECODER, 1024, 1024, 3),
+    "cuda": Size("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B", 4096, 8192, 9),
+}
 
 
 @dataclass
@@ -61,7 +76,7 @@ class Made(Source):
             return "".join(rng.choices("abcdefgh", k=round(count)))
 
         system = {"role": "system", "content": [{"type": "text", "text": letters(self.system)}]}
-        for i in range(1024):
+        for i in range(CORPUS_ROWS):
             seconds = self.seconds * rng.uniform(0.5, 1.5)
             clip = Clip(np.random.default_rng(i).random(round(seconds * RATE), np.float32) - 0.5)
             rows.append(speech_task("", clip, letters(3 * seconds), letters(self.reply * rng.uniform(0.5, 1.5))))
@@ -163,10 +178,10 @@ class Peer:
 
 def run() -> list[dict[str, Any]]:
     device, dtype = store.hardware()
-    cuda, peak, rows = device.type == "cuda", matmul_flops(device, dtype), []
-    names = ("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B") if cuda else (store.SMALL_ENCODER, store.SMALL_DECODER)
-    parts = Parts(None, part_config(names[0]), part_config(names[1]), 4096 if cuda else 1024)
-    blueprint, pack_tokens, steps = assemble(parts, 0), 8192 if cuda else 1024, 9 if cuda else 3
+    peak, rows = matmul_flops(device, dtype), []
+    encoder, decoder, projector_width, pack_tokens, steps = SIZES[device.type]
+    parts = Parts(None, part_config(encoder), part_config(decoder), projector_width)
+    blueprint = assemble(parts, 0)
     for stage in 1, 2:
         for source in CASES:
             print(f"timing stage {stage}, {source.name}", file=sys.stderr)

@@ -26,7 +26,8 @@ from respondents import whisper
 from serve import QUICKSTART
 from timing import race
 
-CLIPS = 48
+MODEL, VOICE = QUICKSTART, "piper:en_US-john-medium"
+CLIPS, ROUNDS = 48, 3
 
 
 def sets(folder: Path, data: Path | None) -> Iterator[tuple[str, list[dict]]]:
@@ -34,19 +35,19 @@ def sets(folder: Path, data: Path | None) -> Iterator[tuple[str, list[dict]]]:
         corpus = open_corpus(path, "test")
         return [corpus[i].parts("audio")[0] for i in range(min(CLIPS, len(corpus)))]
 
-    yield "home requests", first_clips(Path(QUICKSTART).with_name("data") / "test.jsonl")
+    yield "home requests", first_clips(Path(MODEL).with_name("data") / "test.jsonl")
     texts = [messages[0]["content"] for messages in home.unseen(CLIPS)]
     for i, text in enumerate(texts):
-        audio.write(folder / f"{i}.flac", tts.speak(text, "piper:en_US-john-medium"))
+        audio.write(folder / f"{i}.flac", tts.speak(text, VOICE))
     yield "other requests", [{"clip": Clip(folder / f"{i}.flac"), "text": text} for i, text in enumerate(texts)]
     if data:
         yield data.name, first_clips(data)
 
 
 def run(data: Path | None = None) -> list[dict[str, Any]]:
-    if not Path(QUICKSTART).is_dir():
-        raise InputError(f"there is no {QUICKSTART} yet: run `make quickstart`")
-    model, recognise, rows, heard = fuse(store.load(QUICKSTART)), whisper(store.SMALL_ENCODER, "en"), [], {}
+    if not Path(MODEL).is_dir():
+        raise InputError(f"there is no {MODEL} yet: run `make quickstart`")
+    model, recognise, rows, heard = fuse(store.load(MODEL)), whisper(store.SMALL_ENCODER, "en"), [], {}
 
     def transcribe(name: str, parts: list[dict]) -> None:
         clips = [Clip(part["clip"].source, part["clip"].offset, part["clip"].duration) for part in parts]  # unread
@@ -63,7 +64,7 @@ def run(data: Path | None = None) -> list[dict[str, Any]]:
         for case, whole in sets(Path(folder), data):
             for parts in whole[:1], whole:
                 calls = {name: partial(transcribe, name, parts) for name in ("ours", "peer")}
-                seconds = race(calls, rounds=3, warmup=len(parts) == 1, patience_s=3)
+                seconds = race(calls, rounds=ROUNDS, warmup=len(parts) == 1, patience_s=3)
                 row = {"case": f"{case}, {len(parts)} clip(s)", "peer": "Whisper", "headline": len(parts) > 1}
                 row |= {"speedup": seconds["peer"] / seconds["ours"], "clips_per_s": len(parts) / seconds["ours"]}
                 rows.append(row | {"wer": wer("ours", parts), "peer_wer": wer("peer", parts)})
