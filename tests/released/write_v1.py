@@ -164,7 +164,12 @@ def write_speech():
 def write_codec_and_voices():
     torch.manual_seed(0)
     tiny = train_codec.fresh(codec.CodecConfig(2, 8, 8, 1, 8, 7, 8, 4)).requires_grad_(False)
+    for name, tensor in tiny.named_parameters():
+        if name.endswith("conv.bias"):
+            tensor.zero_()  # or the biases would drown the sound, and rounding would choose the codes
     sound = np.concatenate([audio.read(Path(clip), to_rate=codec.RATE) for clip in CLIPS])
+    # Many frames, none of them a clip's own: entries that fit a frame exactly would leave ties for the later levels.
+    sound = np.concatenate([gain * sound[delay:] for gain in (0.5, 0.8, 1.2) for delay in (300, 700, 1100, 1500)])
     sound = np.pad(sound, (0, -len(sound) % codec.FRAME))
     tiny.quantizer.encode(tiny.analyse(torch.from_numpy(sound)[None], {}))  # the first call fills the codebooks
     Path("scratch/codec").mkdir()
