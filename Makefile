@@ -9,13 +9,13 @@ DATA ?=
 .PHONY: quickstart barista an4 ablation voila test lint gpu-check lock
 
 quickstart: .venv/core
-	$(BIN)/python quickstart.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python -m examples.quickstart $(if $(DATA),--data $(DATA))
 
 ablation: .venv/core
-	$(BIN)/python ablation.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python -m examples.ablation $(if $(DATA),--data $(DATA))
 
 voila: .venv/synth
-	$(BIN)/python voila_quickstart.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python -m examples.voila_quickstart $(if $(DATA),--data $(DATA))
 
 # docs/your-agent.md explains each line.
 barista: .venv/core
@@ -56,7 +56,7 @@ lint: .venv/test
 # Only the files with GPU tests are collected, since the others import audio libraries that a GPU node may lack.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: this Python sees no GPU')"
-	$(PYTHON) -m pytest -q -m gpu $$(grep -lE 'mark\.gpu|\bCUDA\b' tests/test_*.py)
+	$(PYTHON) -m pytest -q -m gpu $$(grep -rlE --include='test_*.py' 'mark\.gpu|\bCUDA\b' tests)
 	$(PYTHON) bench.py loss moe decode train --json runs/gpu-check.json
 
 # The newest versions that pyproject.toml allows, for every system. torch's own CUDA libraries are left to torch.

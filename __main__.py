@@ -1,22 +1,38 @@
-"""`nanovoice train ...` is `python train.py ...`, wherever nanovoice is installed."""
+"""`nanovoice NAME ...` runs one of the scripts, wherever nanovoice is installed."""
 
 import runpy
 import sys
 from pathlib import Path
 
-COMMANDS = ["quickstart", "ablation", "align", "train", "generate", "eval", "data", "synth", "serve", "store", "bench"]
-COMMANDS += ["voila_quickstart", "encode", "speaker", "speak", "voila_eval", "train_codec"]
+COMMANDS = {
+    "quickstart": "examples.quickstart",
+    "ablation": "examples.ablation",
+    "align": "align",
+    "train": "train",
+    "generate": "generate",
+    "eval": "eval",
+    "data": "data",
+    "synth": "synth",
+    "serve": "serve",
+    "store": "model",
+    "bench": "bench",
+    "voila_quickstart": "examples.voila_quickstart",
+    "encode": "voila.encode",
+    "speaker": "voila.speaker",
+    "speak": "voila.speak",
+    "voila_eval": "voila.eval",
+    "train_codec": "voila.train_codec",
+}
 
 
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         print(f"usage: nanovoice {{{','.join(COMMANDS)}}} ... (each has --help)")
         sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
-    # The modules are flat, and import one another by their bare names, as they do in a checkout.
-    folder = Path(__file__).parent
-    sys.path.insert(0, str(folder))
+    # The files import one another by their bare names, as they do in a checkout.
+    sys.path.insert(0, str(Path(__file__).parent))
     del sys.argv[0]
-    runpy.run_path(str(folder / f"{sys.argv[0]}.py"), run_name="__main__")
+    runpy.run_module(COMMANDS[sys.argv[0]], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,6 @@
 The paper gives one number for each benchmark. Here each comes with an interval, and two runs with a paired test.
 """
 
-if __name__ == "__main__":
-    import flags
-
-    flags.check("eval")
-
 import hashlib
 import json as jsonlib
 import sys
@@ -23,24 +18,25 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-import calls
-import intervals
 import predictions
-import retention
-from config import InputError, cli, located
-from conversation import Conversation
-from corpora import open_corpus
 from exam import Exam, Task, ask_and_mark, examine
 from model import SpeechModel
-from questions import Item, pose, read_answers, read_rows
-from respondents import is_address, local
+from support.formats.config import InputError, cli, located
+from support.formats.conversation import Conversation
+from support.formats.corpora import open_corpus
+from support.scoring import calls, intervals, retention
+from support.scoring.questions import Item, pose, read_answers, read_rows
+from support.scoring.respondents import is_address, local
 
 BATCH_SIZE = 64
 SHORT_TOKENS, LONG_TOKENS, THOUGHT_TOKENS = 256, 1280, 4096
 
 
 def marks(
-    task: str, model: SpeechModel, conversations: Iterable[Conversation], backbone: SpeechModel | None = None
+    task: str,
+    model: SpeechModel,
+    conversations: Iterable[Conversation],
+    backbone: SpeechModel | None = None,
 ) -> dict[str, np.ndarray]:
     """In memory, for scripts: each score's (rows, counts) table, as intervals.py takes it. A bad row is an error."""
     examiner = (
@@ -60,7 +56,10 @@ def marks(
 
 
 def evaluate(
-    task: str, model: SpeechModel, conversations: Iterable[Conversation], backbone: SpeechModel | None = None
+    task: str,
+    model: SpeechModel,
+    conversations: Iterable[Conversation],
+    backbone: SpeechModel | None = None,
 ) -> dict[str, float]:
     """The scores alone."""
     tables = marks(task, model, conversations, backbone)
@@ -96,7 +95,9 @@ def show_worst(records: list[dict], count: int) -> None:
     name, table = next(iter(intervals.tables(records).items()))
     scores = [intervals.score(name, row) for row in table]
     faults = [score if name in intervals.LOWER_IS_BETTER else 1 - score for score in scores]
-    for i in sorted((i for i, fault in enumerate(faults) if fault > 1e-6), key=lambda i: -faults[i])[:count]:
+    for i in sorted(
+        (i for i, fault in enumerate(faults) if fault > 1e-6), key=lambda i: -faults[i]
+    )[:count]:
         print(f"{records[i]['where']}: {name} {scores[i]:.3f}")
         for field in ("asked", "wanted", "got", "error"):
             if records[i][field] is not None:
@@ -110,10 +111,15 @@ def show(report: dict) -> None:
 
     for title, part in (("Scores", report), ("In the text view", report.get("text_view"))):
         if part:
-            print(f"\n{title}, on {part['examples']} rows, with 95% intervals ({part['predictions']})")
+            print(
+                f"\n{title}, on {part['examples']} rows, with 95% intervals ({part['predictions']})"
+            )
             for name, interval in part["intervals"].items():
                 line(name, part[name], interval)
-    for key, title in (("speech_gap", "The audio view minus the text view"), ("against", "This run minus the other")):
+    for key, title in (
+        ("speech_gap", "The audio view minus the text view"),
+        ("against", "This run minus the other"),
+    ):
         if key in report:
             print(f"\n{title}")
             for name, figure in report[key].items():
@@ -162,25 +168,33 @@ def main(
         same_server: The server still has the same model, so its saved predictions may be used again.
     """
     if max_tokens is None:
-        max_tokens = LONG_TOKENS if task in ("reasoning", "instructions", "judged") else SHORT_TOKENS
+        max_tokens = (
+            LONG_TOKENS if task in ("reasoning", "instructions", "judged") else SHORT_TOKENS
+        )
         max_tokens += THOUGHT_TOKENS * thinking
     if max_tokens < 1 or worst < 0 or (limit is not None and limit < 1):
         raise InputError("--max-tokens and --limit must be 1 or more, and --worst 0 or more")
     if view != "audio" and (task in ("calls", "retention") or cascade and view == "text"):
-        raise InputError("calls and cascades always listen, and retention always reads: leave out --view")
+        raise InputError(
+            "calls and cascades always listen, and retention always reads: leave out --view"
+        )
     exam = Exam(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
     name = hashlib.sha256(repr((exam, data, view, limit)).encode()).hexdigest()[:8]
     json = json or Path(f"runs/eval/{task}-{name}.json")
     part = f".first-{limit}" if limit else ""  # a glance must not replace a whole run's predictions
     if json.is_dir() or json.resolve() == data.resolve():
-        raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
+        raise InputError(
+            f"--json {json} is a folder or the data itself; name a file for the scores"
+        )
     corpus = calls.home_tasks() if str(data) == "home:tasks" else open_corpus(data, "test")
 
     def rows() -> Iterable[Conversation | Item]:
         return islice(corpus if isinstance(corpus, list) else read_rows(corpus), limit)
 
     if task == "tools" and not any(isinstance(row, Conversation) and row.tools for row in rows()):
-        raise InputError(f'no readable row of {data} offers "tools"; `data.py {data}` says what it holds')
+        raise InputError(
+            f'no readable row of {data} offers "tools"; `data.py {data}` says what it holds'
+        )
     key = read_answers(answers, data) if task == "tools" else {}
     theirs = predictions.read(against) if against else []
     json.parent.mkdir(parents=True, exist_ok=True)
@@ -188,9 +202,16 @@ def main(
 
     def run(text_view: bool, suffix: str) -> tuple[list[dict], dict]:
         bar = tqdm(rows(), task, min(len(corpus), limit or len(corpus)), leave=False, disable=None)
-        items, path = (pose(task, row, key, text_view) for row in bar), json.with_suffix(part + suffix)
-        resume = same_server or not is_address(model)  # an address does not say which weights are behind it
-        records = predictions.complete(path, fingerprint, examiner, items, 1 if task == "calls" else BATCH_SIZE, resume)
+        items, path = (
+            (pose(task, row, key, text_view) for row in bar),
+            json.with_suffix(part + suffix),
+        )
+        resume = same_server or not is_address(
+            model
+        )  # an address does not say which weights are behind it
+        records = predictions.complete(
+            path, fingerprint, examiner, items, 1 if task == "calls" else BATCH_SIZE, resume
+        )
         return records, summarise(records, path)
 
     records, report = run(view == "text", ".predictions.jsonl")

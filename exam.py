@@ -11,23 +11,35 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Literal
 
-import bfcl
-import calls
-import retention
-import scoring
-import store
-from config import InputError, located
-from fuse import fuse
-from questions import Item
-from respondents import Respondent, cascade, files_digest, is_address, local, model_digest, remote, voila, whisper
-from speak import Talker
-from tool_calls import Reply
+from generate import fuse
+from model import load
+from support.formats.config import ROOT, InputError, located
+from support.formats.released import SMALL_ENCODER, model_type
+from support.formats.tool_calls import Reply
+from support.layers.hardware import hardware
+from support.scoring import bfcl, calls, retention, scoring
+from support.scoring.questions import Item
+from support.scoring.respondents import (
+    Respondent,
+    cascade,
+    files_digest,
+    is_address,
+    local,
+    model_digest,
+    remote,
+    voila,
+    whisper,
+)
+from voila.speak import Talker
 
-Task = Literal["asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"]
-Examiner = Callable[[list[Item]], list[dict]]  # for each item, its "got" and "marks", or its "error"
+Task = Literal[
+    "asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"
+]
+Examiner = Callable[
+    [list[Item]], list[dict]
+]  # for each item, its "got" and "marks", or its "error"
 
 
 def mark(task: str, item: Item, replies: list[Reply], judge: str = "") -> scoring.Marks:
@@ -71,10 +83,18 @@ def examine(task: str, examiner: Examiner, items: list[Item]) -> list[dict]:
     sound = [item for item in items if not item.error]
     outcomes, records = iter(examiner(sound) if sound else []), []
     for item in items:
-        record: dict = {"where": item.where, "asked": item.asked, "wanted": item.wanted, "got": None, "marks": {}}
+        record: dict = {
+            "where": item.where,
+            "asked": item.asked,
+            "wanted": item.wanted,
+            "got": None,
+            "marks": {},
+        }
         record |= {"error": item.error} | ({} if item.error else next(outcomes))
         if record["error"] and item.questions and task not in ("calls", "retention"):
-            with suppress(InputError):  # the marks of silence give the row's size, such as its number of words
+            with suppress(
+                InputError
+            ):  # the marks of silence give the row's size, such as its number of words
                 record["marks"] = mark(task, item, [Reply("", [])] * len(item.questions))
         records.append(record)
     return records
@@ -101,12 +121,16 @@ class Exam:
             raise InputError(
                 "the task retention, and no other, takes --backbone: the text model that training began at"
             )
-        if self.task == "retention" and (is_address(self.model) or is_address(self.backbone) or self.thinking):
-            raise InputError("retention compares two models' logits, so it takes no address, and no --thinking")
+        if self.task == "retention" and (
+            is_address(self.model) or is_address(self.backbone) or self.thinking
+        ):
+            raise InputError(
+                "retention compares two models' logits, so it takes no address, and no --thinking"
+            )
         if self.cascade and self.task in ("calls", "retention"):
             raise InputError(f"the task {self.task} takes no --cascade")
         unsuited = self.cascade or self.thinking or self.task in ("tools", "calls", "retention")
-        if unsuited and not is_address(self.model) and store.is_voila(self.model):
+        if unsuited and not is_address(self.model) and model_type(self.model) == "voila":
             raise InputError(
                 "a Voila model has no tools, thoughts, cascade or backbone; voila_eval.py scores its calls"
             )
@@ -116,24 +140,34 @@ class Exam:
     def fingerprint(self) -> str:
         """It goes by content, so it changes when a model is trained again in place, or a scorer is edited."""
         models = [model_digest(name) for name in (self.model, self.cascade, self.backbone) if name]
-        code = files_digest(list(Path(__file__).parent.glob("*.py")))
-        return json.dumps([asdict(self), models, code, str(store.hardware())])
+        code = files_digest(
+            [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py"), *ROOT.glob("voila/*.py")]
+        )
+        return json.dumps([asdict(self), models, code, str(hardware())])
 
     def examiner(self) -> Examiner:
         if self.task == "retention":
-            return partial(retention.examine, store.load(self.model), store.load(self.backbone), self.max_tokens)
+            return partial(
+                retention.examine, load(self.model), load(self.backbone), self.max_tokens
+            )
         is_remote = is_address(self.model)
         if self.task == "calls":
             ring = (
-                partial(calls.ring, self.model) if is_remote else partial(calls.ring_own, fuse(store.load(self.model)))
+                partial(calls.ring, self.model)
+                if is_remote
+                else partial(calls.ring_own, fuse(load(self.model)))
             )
             style = self.voice, self.max_tokens, self.thinking
             return lambda items: [asyncio.run(ring(item.questions[0], *style)) for item in items]
-        if not is_remote and store.is_voila(self.model):
-            ears = None if self.task in ("asr", "translation") else whisper(store.SMALL_ENCODER, self.language)
+        if not is_remote and model_type(self.model) == "voila":
+            ears = (
+                None
+                if self.task in ("asr", "translation")
+                else whisper(SMALL_ENCODER, self.language)
+            )
             speak = partial(voila, Talker(self.model), ears, self.max_tokens)
             return partial(ask_and_mark, self.task, speak, judge=self.judge)
-        reply = partial(remote, self.model) if is_remote else partial(local, fuse(store.load(self.model)))
+        reply = partial(remote, self.model) if is_remote else partial(local, fuse(load(self.model)))
         respond: Respondent = partial(reply, self.max_tokens, self.thinking)
         if self.cascade:
             respond = partial(cascade, whisper(self.cascade, self.language), respond)

@@ -13,15 +13,17 @@ from pathlib import Path
 
 import filelock
 
-import audio
-from config import InputError, replacing
-from conversation import Conversation
+from support.formats import audio
+from support.formats.config import InputError, replacing
+from support.formats.conversation import Conversation
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.kept, self.rejected = (whole_lines(path / f"{name}.jsonl") for name in ("conversations", "rejected"))
+        self.kept, self.rejected = (
+            whole_lines(path / f"{name}.jsonl") for name in ("conversations", "rejected")
+        )
 
     @property
     def done(self) -> int:
@@ -29,12 +31,18 @@ class Folder:
 
     def keep(self, result: Conversation) -> None:
         """Add the row as it was written, but for its turns that hold sound or images and any message that is new."""
-        row: dict = result.row or {"messages": []} | ({"tools": result.tools} if result.tools else {})
+        row: dict = result.row or {"messages": []} | (
+            {"tools": result.tools} if result.tools else {}
+        )
         names = (f"clips/{self.done // 1000}/{self.done}-{i}" for i in itertools.count())
         messages = []
         for new, old in itertools.zip_longest(result.messages, row["messages"]):
             has_media = any(part["type"] != "text" for part in new["content"])
-            stored = {"content": [self.store(part, names) for part in new["content"]]} if has_media else {}
+            stored = (
+                {"content": [self.store(part, names) for part in new["content"]]}
+                if has_media
+                else {}
+            )
             messages.append((old or new) | stored)
         speaker = {"speaker": result.speaker} if result.speaker else {}
         self.append("conversations", row | {"messages": messages} | speaker)
@@ -49,7 +57,11 @@ class Folder:
         if not (held := part.get("clip") or part.get("picture")):
             return part
         is_clip = isinstance(held, audio.Clip)
-        part = {key: value for key, value in part.items() if key not in ("clip", "picture") and value is not None}
+        part = {
+            key: value
+            for key, value in part.items()
+            if key not in ("clip", "picture") and value is not None
+        }
         if isinstance(held.source, Path):
             stretch = {"offset": held.offset, "duration": held.duration} if is_clip else {}
             path = os.path.relpath(held.source.resolve(), self.path.resolve())
@@ -64,7 +76,9 @@ class Folder:
 
     def append(self, name: str, record: dict) -> None:
         # A lone surrogate, which UTF-8 cannot hold, comes out as the very escape that JSON has for it.
-        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with (self.path / f"{name}.jsonl").open(
+            "a", encoding="utf-8", errors="backslashreplace"
+        ) as file:
             file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
 
 
@@ -90,10 +104,16 @@ def opened(path: Path, settings: dict[str, str]) -> Iterator[Folder]:
         raise InputError(f"another run is writing to {path}") from None
     with lock:
         record = path / "settings.json"
-        if any(file.stat().st_size for file in path.glob("*.jsonl") if file.stem in ("conversations", "rejected")):
+        if any(
+            file.stat().st_size
+            for file in path.glob("*.jsonl")
+            if file.stem in ("conversations", "rejected")
+        ):
             before = json.loads(record.read_text()) if record.exists() else {}
             if changed := [name for name in settings if before.get(name) != settings[name]]:
-                raise InputError(f"{path} was made with other {', '.join(changed)}; choose a new folder, or delete it")
+                raise InputError(
+                    f"{path} was made with other {', '.join(changed)}; choose a new folder, or delete it"
+                )
         with replacing(record) as scratch:
             scratch.write_text(json.dumps(settings, indent=1))
         yield Folder(path)

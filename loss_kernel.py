@@ -65,7 +65,9 @@ def kernel(
             t = load(teacher_logits + row * V, columns, V, SOFTCAP)
             t_peak, t_exp, rescale = advance(t, t_peak)
             t_sum = t_sum * rescale + tl.sum(t_exp)
-            gap = gap * rescale + tl.sum(tl.where(t_exp == 0, 0.0, t_exp * (t - z)))  # 0 log 0 is 0.
+            gap = gap * rescale + tl.sum(
+                tl.where(t_exp == 0, 0.0, t_exp * (t - z))
+            )  # 0 log 0 is 0.
     tl.store(ce + row, z_peak - z_target + tl.log(z_sum))
     if teacher_logits is not None:
         tl.store(kl + row, gap / t_sum + (z_peak - t_peak) + tl.log(z_sum / t_sum))
@@ -84,7 +86,12 @@ def kernel(
 
 
 def differentiate(
-    logits: Tensor, teacher_logits: Tensor, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
+    logits: Tensor,
+    teacher_logits: Tensor,
+    targets: Tensor,
+    a: Tensor,
+    b: Tensor,
+    softcap: float | None,
 ) -> Tensor:
     """Launch one program for each row: first the rows that have a teacher, then a leaner kernel on the rest."""
     (N, V), M = logits.shape, len(teacher_logits)
@@ -93,5 +100,7 @@ def differentiate(
         for start, stop, teacher in (0, M, teacher_logits), (M, N, None):
             if start < stop:
                 per_row = (tensor[start:] for tensor in (targets, a, b, *terms))
-                kernel[(stop - start,)](logits[start:], teacher, *per_row, V, softcap, TILE, **OPTIONS)
+                kernel[(stop - start,)](
+                    logits[start:], teacher, *per_row, V, softcap, TILE, **OPTIONS
+                )
     return terms

@@ -26,8 +26,12 @@ from torch import Tensor
 # A chunk is big enough that arithmetic, and not reading the head and its gradient, sets the time of a matmul.
 GPU_CHUNK_ROWS = 2048
 CPU_CHUNK_ROWS = 512
-CPU_TILE_WORDS = 2048  # A CPU takes the head in tiles too, so that casts and temporaries stay in its cache.
-BLOCK_LOGITS = 2**19  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
+CPU_TILE_WORDS = (
+    2048  # A CPU takes the head in tiles too, so that casts and temporaries stay in its cache.
+)
+BLOCK_LOGITS = (
+    2**19
+)  # What `differentiate` takes at once, so that its many passes stay in a CPU's cache.
 
 
 def plain_mixture_loss(
@@ -44,7 +48,9 @@ def plain_mixture_loss(
     check(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher_head, softcap)
 
     def log_softmax(rows: Tensor, head: Tensor, used: Tensor) -> Tensor:
-        rows = rows.where(used[:, None], 0)  # Multiplying by a weight of zero would let a NaN through.
+        rows = rows.where(
+            used[:, None], 0
+        )  # Multiplying by a weight of zero would let a NaN through.
         z = (rows @ head.to(rows.dtype).T).to(torch.promote_types(rows.dtype, torch.float32))
         return (z if softcap is None else softcap * torch.tanh(z / softcap)).log_softmax(1)
 
@@ -84,7 +90,9 @@ def mixture_loss(
     may meet a float32 head, whose gradient is then float32.
     """
     check(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher_head, softcap)
-    if hidden.dtype == torch.float16:  # Our gradient is made before a loss scaler can save it from underflow.
+    if (
+        hidden.dtype == torch.float16
+    ):  # Our gradient is made before a loss scaler can save it from underflow.
         hidden = hidden.float()
     # Rows that need the teacher come first, so that its matmul takes a prefix of a chunk.
     taught = (kl_weight != 0).nonzero()[:, 0]
@@ -138,7 +146,9 @@ class Fused(torch.autograd.Function):
             for words in tiles:
                 matmul(h, head[words].T, logits[:, words])
                 matmul(teacher_h, teacher_head[words].T, teacher_logits[:, words])
-            terms[:, rows] = differentiate(logits, teacher_logits, targets[rows], a[rows], b[rows], softcap)
+            terms[:, rows] = differentiate(
+                logits, teacher_logits, targets[rows], a[rows], b[rows], softcap
+            )
             for words in tiles:
                 if grad_hidden is not None:
                     matmul(logits[:, words], head[words], grad_hidden[rows], add=words.start > 0)
@@ -153,13 +163,22 @@ class Fused(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        unscaled = bool(upstream == 1)  # The usual case, which saves a pass over the head's gradient.
-        grads = [grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors]
+        unscaled = bool(
+            upstream == 1
+        )  # The usual case, which saves a pass over the head's gradient.
+        grads = [
+            grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors
+        ]
         return *grads, None, None, None, None, None, None
 
 
 def differentiate(
-    logits: Tensor, teacher_logits: Tensor, targets: Tensor, a: Tensor, b: Tensor, softcap: float | None
+    logits: Tensor,
+    teacher_logits: Tensor,
+    targets: Tensor,
+    a: Tensor,
+    b: Tensor,
+    softcap: float | None,
 ) -> Tensor:
     """Overwrite logits (N, V) with the gradient of a * ce + b * kl, and return ce and kl as (2, N).
 
@@ -176,16 +195,22 @@ def differentiate(
         if softcap is not None:
             z.div_(softcap).tanh_().mul_(softcap)
         peak = z.amax(1, keepdim=True)
-        torch.mul(z.sub_(peak), math.log2(math.e), out=exp).exp2_()  # On a CPU, exp2 can be 4 times as fast as exp.
+        torch.mul(
+            z.sub_(peak), math.log2(math.e), out=exp
+        ).exp2_()  # On a CPU, exp2 can be 4 times as fast as exp.
         return z, peak, exp, exp.sum(1, keepdim=True)
 
     N, V = logits.shape
     blocks = even_slices(N, max(2, BLOCK_LOGITS // V))
-    room, teacher_room = a.new_empty(2, 2, blocks[0].stop, V)  # Reused: fresh pages cost more than the arithmetic.
+    room, teacher_room = a.new_empty(
+        2, 2, blocks[0].stop, V
+    )  # Reused: fresh pages cost more than the arithmetic.
     terms = a.new_zeros(2, N)
     ce, kl, a, b, targets = (column[:, None] for column in (*terms, a, b, targets.clamp(min=0)))
     for rows in blocks:
-        z, peak, z_exp, z_sum = exponentiate(logits[rows], room)  # From here on, z and t have their peak at 0.
+        z, peak, z_exp, z_sum = exponentiate(
+            logits[rows], room
+        )  # From here on, z and t have their peak at 0.
         ce[rows] = z_sum.log() - z.gather(1, targets[rows])
         grad = z_exp.mul_((a[rows] + b[rows]) / z_sum).scatter_add_(1, targets[rows], -a[rows])
         if M := len(teacher_logits[rows]):
@@ -232,22 +257,36 @@ def check(
 ) -> None:
     """Refuse what would otherwise broadcast silently, or read outside a row."""
     if hidden.ndim != 2 or head.ndim != 2 or hidden.shape[1] != head.shape[1]:
-        raise ValueError(f"hidden must be (N, H) and head (V, H), not {tuple(hidden.shape)} and {tuple(head.shape)}")
+        raise ValueError(
+            f"hidden must be (N, H) and head (V, H), not {tuple(hidden.shape)} and {tuple(head.shape)}"
+        )
     N, V = len(hidden), len(head)
     for name, tensor in ("targets", targets), ("ce_weight", ce_weight), ("kl_weight", kl_weight):
         if tensor.shape != (N,):
-            raise ValueError(f"{name} must be ({N},), one for each row of hidden, not {tuple(tensor.shape)}")
+            raise ValueError(
+                f"{name} must be ({N},), one for each row of hidden, not {tuple(tensor.shape)}"
+            )
     if targets.is_floating_point():
         raise ValueError(f"targets must be integer token ids, not {targets.dtype}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be a positive number or None, not {softcap}")
     if teacher_hidden is None or teacher_head is None:
         if kl_weight.any():
-            raise ValueError("kl_weight is not all zero, so both teacher_hidden and teacher_head are needed")
-    elif teacher_head.ndim != 2 or len(teacher_head) != V or teacher_hidden.shape != (N, teacher_head.shape[1]):
+            raise ValueError(
+                "kl_weight is not all zero, so both teacher_hidden and teacher_head are needed"
+            )
+    elif (
+        teacher_head.ndim != 2
+        or len(teacher_head) != V
+        or teacher_hidden.shape != (N, teacher_head.shape[1])
+    ):
         shapes = f"{tuple(teacher_hidden.shape)} and {tuple(teacher_head.shape)}"
         raise ValueError(f"teacher_hidden must be ({N}, H) and teacher_head ({V}, H), not {shapes}")
-    bad = ((ce_weight != 0) & (targets < 0)) | (((ce_weight != 0) | (kl_weight != 0)) & (targets >= V))
+    bad = ((ce_weight != 0) & (targets < 0)) | (
+        ((ce_weight != 0) | (kl_weight != 0)) & (targets >= V)
+    )
     if bad.any():
         row = int(bad.nonzero()[0])
-        raise ValueError(f"row {row} has weight, but its target {int(targets[row])} is outside the vocabulary of {V}")
+        raise ValueError(
+            f"row {row} has weight, but its target {int(targets[row])} is outside the vocabulary of {V}"
+        )

@@ -1,111 +1,523 @@
-"""The whole model: sound and pictures become embeddings, and take their places among the words (Apriel Voice, 3).
+"""The model: Whisper's encoder, a text decoder, and the splice between them (Apriel Voice, 3).
 
-    clip -> encoder -> projector --+
-    picture -> vision tower -------+-> decoder -> hidden
-    token id -> embedding table ---+
+    clip -> encoder -> projector -> audio tokens --+
+                                                   +-> one sequence -> decoder -> hidden
+    token ids -> embedding table -> words ---------+
 
-A sequence is a list of tokens. A token is either a text id or a `Slot`, one position's share of a clip or
-a picture. Slots compare like ids, so code that looks for a common prefix needs to know nothing about media.
+The decoder cannot tell an audio token from a word: each is a row of the same matrix. That is the
+whole idea, and `SpeechModel.embed` is where it happens. Gemma 4's images enter in the same way.
 
-Shapes: T tokens, D decoder width.
+There is no batch axis. Tokens lie end to end, and a *layout* says which of them see one another.
+The modules keep their checkpoints' parameter names. The file ends with loading and saving.
+
+Shapes: F spectrogram columns, M mel bands, S frames, C encoder width, A audio tokens, T tokens,
+N supervised rows, D decoder width, V vocabulary, H query heads, G key and value heads, E channels
+in a head.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-import audio
-from attention import Cached, KVCache, Packed
-from audio import Clip
-from config import InputError
-from conversation import Picture
-from decoder import Decoder, DecoderConfig
-from encoder import Encoder
 from projector import Projector
-from tokenizer import Tokenizer
-from vision import Vision
+from support.formats import audio, released, weights
+from support.formats.audio import Clip
+from support.formats.chat import Slot, Token
+from support.formats.config import InputError, cli
+from support.formats.conversation import Picture
+from support.formats.released import Parts
+from support.formats.tokenizer import Tokenizer
+from support.layers.architecture import DecoderConfig, LayerConfig, check_whisper
+from support.layers.attention import Attend, AttentionSpec, Cached, KVCache, Layout, Packed
+from support.layers.basic import MLP, RMSNorm, convolve, linear, rotate
+from support.layers.hardware import hardware, to_device, tune_process
+from support.layers.moe import Experts, Router
+from support.layers.vision import Vision
+
+# The encoder: a waveform in, 50 frames a second out.
 
 
-class Slot(NamedTuple):
-    media: Clip | Picture
-    place: int
-    size: int  # how many slots the clip or picture fills
+class EncoderAttention(nn.Module):
+    def __init__(self, C: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.q_proj = nn.Linear(C, C)
+        self.k_proj = nn.Linear(C, C, bias=False)
+        self.v_proj = nn.Linear(C, C)
+        self.out_proj = nn.Linear(C, C)
+
+    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
+        """(S, C) -> (S, C). A frame sees all of its own chunk, and nothing of the others."""
+
+        def by_chunk(rows: Tensor) -> tuple[Tensor, ...]:
+            heads = rows.view(1, len(x), self.heads, -1).transpose(1, 2)  # (1, H, S, E)
+            return heads.split(lengths, dim=2)
+
+        chunks = zip(by_chunk(self.q_proj(x)), by_chunk(self.k_proj(x)), by_chunk(self.v_proj(x)))
+        mixed = [F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1) for q, k, v in chunks]
+        return self.out_proj(torch.cat(mixed).flatten(1))
 
 
-Token = int | tuple  # a text id, a Slot, or one of the kinds that voila.py adds
+class EncoderLayer(nn.Module):
+    def __init__(self, C: int, heads: int, inner: int) -> None:
+        super().__init__()
+        self.self_attn_layer_norm = nn.LayerNorm(C)
+        self.self_attn = EncoderAttention(C, heads)
+        self.final_layer_norm = nn.LayerNorm(C)
+        self.fc1 = nn.Linear(C, inner)
+        self.fc2 = nn.Linear(inner, C)
+
+    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
+        x = x + self.self_attn(self.self_attn_layer_norm(x), lengths)
+        return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
+
+
+class Encoder(nn.Module):
+    """Whisper pads every clip to 30 s. Like the paper's model, this runs at the true length."""
+
+    def __init__(self, config: dict) -> None:
+        super().__init__()
+        check_whisper(config)
+        self.width = C = config["d_model"]
+        self.bands = config["num_mel_bins"]
+        self.chunk_frames = config.get("max_source_positions", 1500)  # 30 s
+        self.conv1 = nn.Conv1d(self.bands, C, 3)
+        self.conv2 = nn.Conv1d(C, C, 3, stride=2)
+        self.embed_positions = nn.Embedding(self.chunk_frames, C)
+        sizes = C, config["encoder_attention_heads"], config["encoder_ffn_dim"]
+        self.layers = nn.ModuleList(EncoderLayer(*sizes) for _ in range(config["encoder_layers"]))
+        self.layer_norm = nn.LayerNorm(C)
+
+    def lengths(self, samples: int) -> list[int]:
+        """How many frames each 30 s chunk of a waveform becomes."""
+        frames = (samples // audio.HOP + 1) // 2  # conv2 halves the spectrogram's columns
+        starts = range(0, frames, self.chunk_frames)
+        return [min(self.chunk_frames, frames - start) for start in starts]
+
+    def forward(self, waveforms: list[Tensor]) -> list[Tensor]:
+        """One (S, C) for each 30 s chunk of each waveform, in order."""
+        positions = self.embed_positions.weight
+        chunks = []
+        for waveform in waveforms:
+            mel = audio.log_mel(waveform.to(positions.device), self.bands)  # (F, M)
+            for x in mel.to(positions.dtype).split(2 * self.chunk_frames):
+                x = F.gelu(convolve(self.conv1, x))  # (F, C)
+                x = F.gelu(convolve(self.conv2, x))  # (S, C)
+                chunks.append(x + positions[: len(x)])
+        if not chunks:
+            return []
+        lengths = [len(chunk) for chunk in chunks]
+        x = torch.cat(chunks)  # one tall matrix, with no padding
+        for layer in self.layers:
+            x = layer(x, lengths)
+        return list(self.layer_norm(x).split(lengths))
+
+    @torch.no_grad()
+    def fit_norm(self, waveforms: list[Tensor]) -> None:
+        """Give every output channel mean 0 and variance 1 on these waveforms (ours).
+
+        A few of Whisper's channels dwarf the rest, and a new projector would spend its first
+        minutes undoing that. The correction folds into the last LayerNorm.
+        """
+        frames = torch.cat([chunk for waveform in waveforms for chunk in self([waveform])])
+        std, mean = torch.std_mean(frames.float(), dim=0)
+        self.layer_norm.weight.div_(std + 1e-5)
+        self.layer_norm.bias.sub_(mean).div_(std + 1e-5)
+
+
+# The decoder: embeddings in, hidden rows out. Llama, Qwen and Gemma 4 differ only in `config`.
+
+
+def plain_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention over one sequence. q is (T, H, E), k and v are (T, G, E) -> (T, H, E)."""
+    k = k.repeat_interleave(spec.group, dim=1)  # H / G query heads share a key and value head
+    v = v.repeat_interleave(spec.group, dim=1)
+    index = torch.arange(len(q), device=q.device)
+    distance = index[:, None] - index  # (T, T): how far back key j lies from query i
+    visible = (distance >= 0) & (distance < (spec.window or len(q)))
+    scores = torch.einsum("ihe,jhe->hij", q, k) * spec.scale
+    probabilities = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hij,jhe->ihe", probabilities, v)
+
+
+@dataclass
+class Causal:
+    """The plain layout: one sequence, with no cache.
+
+    The others compute the same attention faster: `Packed` for a tree of sequences in training,
+    and `Cached` for sequences whose earlier keys and values were kept.
+    """
+
+    positions: Tensor  # (T,)
+
+    def attention(self, specs: list[AttentionSpec]) -> list[Attend]:
+        """For each layer, its function from (q, k, v) to the mixed values."""
+        return [partial(plain_attention, spec) for spec in specs]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: LayerConfig) -> None:
+        super().__init__()
+        D, H, G, E = config.hidden_size, config.heads, layer.kv_heads, layer.head_dim
+        self.head_dim = E
+        self.q_proj = linear(D, H * E)
+        self.k_proj = linear(D, G * E)
+        self.v_proj = None if layer.keys_are_values else linear(D, G * E)
+        self.o_proj = linear(H * E, D)
+        self.q_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
+        self.v_norm = RMSNorm(E, config.eps, False) if config.sandwich else nn.Identity()
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        k = self.k_proj(x)
+        return self.q_proj(x), k, k if self.v_proj is None else self.v_proj(x)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        q, k, v = (rows.view(x.shape[0], -1, self.head_dim) for rows in self.project(x))
+        q = rotate(self.q_norm(q), cos, sin)  # (T, H, E), turned by its position (RoPE)
+        k = rotate(self.k_norm(k), cos, sin)  # (T, G, E)
+        mixed = attend(q, k, self.v_norm(v))  # (T, H, E)
+        return self.o_proj(mixed.flatten(1))
+
+
+class Layer(nn.Module):
+    """Attention, then an MLP. Each reads a normed copy of the residual stream, and adds to it."""
+
+    def __init__(self, config: DecoderConfig, layer: LayerConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.eps)
+        self.mlp = MLP(config.hidden_size, config.intermediate_size, config.activation)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class SandwichLayer(Layer):
+    """Gemma 4's layer also norms what a block writes, and may have experts beside its MLP."""
+
+    def __init__(self, config: DecoderConfig, layer: LayerConfig) -> None:
+        super().__init__(config, layer)
+        norm = partial(RMSNorm, config.hidden_size, config.eps)
+        self.pre_feedforward_layernorm = norm()
+        self.post_feedforward_layernorm = norm()
+        self.layer_scalar = nn.Buffer(torch.ones(1))
+        self.sparse = config.experts > 0
+        if self.sparse:
+            self.router = Router(config)
+            self.experts = Experts(config)
+            self.pre_feedforward_layernorm_2 = norm()
+            self.post_feedforward_layernorm_1 = norm()
+            self.post_feedforward_layernorm_2 = norm()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        update = self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        x = x + self.post_attention_layernorm(update)
+        update = self.mlp(self.pre_feedforward_layernorm(x))
+        if self.sparse:
+            routed = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x))
+            update = self.post_feedforward_layernorm_1(update)
+            update = update + self.post_feedforward_layernorm_2(routed)
+        x = x + self.post_feedforward_layernorm(update)
+        return x * self.layer_scalar.to(x.dtype)
+
+
+class Decoder(nn.Module):
+    """It takes embeddings, not ids, so that audio can stand among the words.
+
+    It stops before the head, because only the few rows that bear loss ever need logits.
+    """
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        D, V = config.hidden_size, config.vocab_size
+        self.embed_tokens = nn.Embedding(V, D)
+        nn.init.normal_(self.embed_tokens.weight, std=0.02)  # at 1, a tied head starts far too sure
+        kind = SandwichLayer if config.sandwich else Layer
+        self.layers = nn.ModuleList(kind(config, layer) for layer in config.layers)
+        self.norm = RMSNorm(D, config.eps)
+        self.lm_head: Any = None if config.tied else linear(D, V)
+        self.specs = config.attention_specs()
+
+    @property
+    def head(self) -> Tensor:
+        """(V, D). A tied model uses its embedding table."""
+        return (self.lm_head or self.embed_tokens).weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(N, D) -> (N, V). Gemma squashes them into +-softcap."""
+        logits = (self.lm_head(hidden) if self.lm_head else F.linear(hidden, self.head)).float()
+        softcap = self.config.softcap
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """(T,) -> (T, D). Given several ids for each position, (T, n), it averages them."""
+        table = self.embed_tokens.weight
+        embeds = F.embedding(ids, table) if ids.ndim == 1 else F.embedding_bag(ids, table)
+        if self.config.sandwich:
+            # Gemma rounds the scale to the weights' dtype first: in bf16, the root of 2816 is 53.
+            return embeds * torch.tensor(self.config.hidden_size**0.5, dtype=embeds.dtype)
+        return embeds
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        """(T, D) embeddings -> (T, D) hidden rows."""
+        ropes = [layer.rope for layer in self.config.layers]
+        angles = {rope: rope.tables(layout.positions, x.dtype) for rope in dict.fromkeys(ropes)}
+        for layer, rope, attend in zip(self.layers, ropes, layout.attention(self.specs)):
+            cos, sin = angles[rope]
+            x = layer(x, cos, sin, attend)
+        return self.norm(x)
+
+
+# The splice. In Python, a sequence is a list of tokens, and a token is a text id or a `Slot`: one
+# audio token's share of a clip. `SpeechModel.inputs` turns such a list into tensors:
+#
+#     tokens         Say  :   a0  a1  a2  ?       a0, a1 and a2 are the slots of clip a
+#     ids            31   9   0   0   0   14
+#     clips.places            2   3   4           where the audio tokens go
+#     clips.rows              0   1   2           which of the projector's rows goes to each place
+
+
+class Media(NamedTuple):
+    """The clips of a sequence, or its images, and where their tokens go."""
+
+    data: list[Tensor]  # each clip's waveform, or each image's pixels
+    places: Tensor  # (A,)
+    rows: Tensor  # (A,); a clip that appears twice is encoded once
+
+
+class Inputs(NamedTuple):
+    ids: Tensor  # (T,)
+    clips: Media
+    images: Media
+
+    def image_marks(self) -> Tensor | None:
+        """(T,): 0 inside an image and -1 outside. In Gemma 4, an image's tokens see one another."""
+        if not self.images.data:
+            return None
+        return torch.full_like(self.ids, -1).index_fill(0, self.images.places, 0)
+
+
+class View(NamedTuple):
+    """Many sequences, packed into one tree. data.py makes it, and explains `ends`."""
+
+    inputs: Inputs
+    positions: Tensor  # (T,)
+    ends: Tensor  # (T,)
+    rows: Tensor  # (N,): the rows that predict a supervised token
+
+
+def find_media(tokens: list[Token], kind: type, read: Callable[[Any], Tensor]) -> Media:
+    """Collect the slots of one `kind`, Clip or Picture."""
+    data, places, rows = [], [], []
+    first_row: dict[Clip | Picture, int] = {}
+    total_rows = 0
+    for place, token in enumerate(tokens):
+        if isinstance(token, Slot) and isinstance(token.media, kind):
+            if token.media not in first_row:
+                data.append(read(token.media))
+                first_row[token.media] = total_rows
+                total_rows += token.size
+            places.append(place)
+            rows.append(first_row[token.media] + token.place)
+    return Media(data, torch.tensor(places, dtype=torch.long), torch.tensor(rows, dtype=torch.long))
+
+
+def splice(embeds: Tensor, media: Media, encoded: Tensor) -> Tensor:
+    """embeds[places] = encoded[rows], but in a copy, for autograd's sake."""
+    return embeds.index_put((media.places,), encoded[media.rows].to(embeds.dtype))
 
 
 class SpeechModel(nn.Module):
     def __init__(self, config: dict, tokenizer: Tokenizer) -> None:
-        """`config` is the released model's config.json. Without its `audio_config`, this is the bare backbone."""
+        """`config` is the model's config.json. With no `audio_config`, this is a bare backbone."""
         super().__init__()
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
+        self.hears = bool(config.get("audio_config"))
+        self.sees = bool(config["text_config"].get("vision_config"))
         self.decoder = Decoder(DecoderConfig.from_hf(config["text_config"]))
-        self.hears, self.sees = bool(config.get("audio_config")), bool(config["text_config"].get("vision_config"))
         if self.hears:
             self.encoder = Encoder(config["audio_config"]).requires_grad_(False)
-            widths = self.encoder.width, config["hidden_size"], self.decoder.config.hidden_size
-            self.projector = Projector(*widths, config["stack_factor"], config["projector_ln_mid"])
+            self.projector = self.new_projector()
         if self.sees:
             self.vision = Vision(config["text_config"]).requires_grad_(False)
+
+    def new_projector(self) -> Projector:
+        config, C, D = self.config, self.encoder.width, self.decoder.config.hidden_size
+        width = config["hidden_size"]
+        return Projector(C, width, D, config["stack_factor"], config["projector_ln_mid"])
 
     @property
     def device(self) -> torch.device:
         return self.decoder.norm.weight.device
 
+    # From Python to tensors. These need no weights, so the data loader can call them.
+
     def waveform(self, clip: Clip) -> Tensor:
         """What the encoder is given for a clip, in training and in use alike."""
         waveform = audio.trim(clip.waveform) if self.config["trim_silence"] else clip.waveform
-        short = self.config["pad_short_clips"] and len(waveform) < 2 * audio.RATE
-        return torch.from_numpy(np.pad(waveform, (3 * audio.RATE * short, max(0, audio.WINDOW - len(waveform)))))
+        return torch.from_numpy(audio.pad(waveform, lead_in=self.config["pad_short_clips"]))
 
     def slots(self, media: Clip | Picture) -> list[Token]:
+        """The tokens that stand for a clip or an image in a sequence."""
         if isinstance(media, Clip) and self.hears:
-            size = sum(map(self.projector.count, self.encoder.lengths(len(self.waveform(media)))))
+            frames = self.encoder.lengths(len(self.waveform(media)))
+            size = sum(self.projector.count(chunk) for chunk in frames)
         elif isinstance(media, Picture) and self.sees:
             size = self.vision.count(media.image)
         else:
-            raise InputError(f"this model has no {'audio encoder' if isinstance(media, Clip) else 'vision tower'}")
+            part = "audio encoder" if isinstance(media, Clip) else "vision tower"
+            raise InputError(f"this model has no {part}")
         return [Slot(media, place, size) for place in range(size)]
 
-    def hear(self, clips: list[Clip]) -> Tensor:
-        return self.projector(self.encoder([self.waveform(clip) for clip in clips]))
+    def inputs(self, tokens: list[Token]) -> Inputs:
+        ids = torch.tensor([token if isinstance(token, int) else 0 for token in tokens])
+        clips = find_media(tokens, Clip, self.waveform)
+        images = find_media(tokens, Picture, lambda picture: self.vision.pixels(picture.image))
+        return Inputs(ids, clips, images)
 
-    def embed(self, tokens: list[Token]) -> Tensor:
-        """(T, D): look up the text ids, then overwrite each slot with its row of its clip or picture."""
-        embeds = self.decoder.embed(self.tensor([token if isinstance(token, int) else 0 for token in tokens]))
-        slots = {i: token for i, token in enumerate(tokens) if isinstance(token, Slot)}
-        sizes = {slot.media: slot.size for slot in slots.values()}
-        clips = [media for media in sizes if isinstance(media, Clip)]
-        pictures = [media for media in sizes if isinstance(media, Picture)]
-        rows = [self.hear(clips)] if clips or (self.hears and torch.is_grad_enabled()) else []
-        rows += [self.vision([picture.image for picture in pictures])] if pictures else []
-        if not rows:
-            return embeds
-        order: list[Clip | Picture] = [*clips, *pictures]
-        starts = dict(zip(order, accumulate((sizes[media] for media in order), initial=0)))
-        picked = self.tensor([starts[slot.media] + slot.place for slot in slots.values()])
-        return embeds.index_put((self.tensor(list(slots)),), torch.cat(rows).to(embeds.dtype)[picked])
+    def targets(self, tokens: list[Token]) -> Tensor:
+        """(N,): supervised tokens, in the form that `loss` takes."""
+        return torch.tensor(tokens, dtype=torch.long)
 
-    def forward(self, tokens: list[Token], positions: list[int], ends: list[int]) -> Tensor:
-        """Training: the hidden rows (T, D) of a pack, laid out as attention.Packed describes."""
-        return self.decoder(self.embed(tokens), Packed(self.tensor(positions), self.tensor(ends), self.images(tokens)))
+    # From tensors to hidden rows.
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        """(T, D): look up the words, then write the audio tokens over their placeholders."""
+        embeds = self.decoder.embed(inputs.ids)
+        # In training the projector runs even with no clip, so that it always has a gradient.
+        if inputs.clips.data or (self.hears and torch.is_grad_enabled()):
+            frames = self.encoder(inputs.clips.data)
+            audio_tokens = self.projector(frames)  # (A, D)
+            embeds = splice(embeds, inputs.clips, audio_tokens)
+        if inputs.images.data:
+            embeds = splice(embeds, inputs.images, self.vision(inputs.images.data))
+        return embeds
+
+    def forward(self, view: View) -> Tensor:
+        """Training: (N, D), the hidden rows that predict the view's supervised tokens."""
+        inputs, positions, ends, rows = to_device(view, self.device)
+        layout = Packed(positions, ends, inputs.image_marks())
+        hidden = self.decoder(self.embed(inputs), layout)  # (T, D)
+        return hidden[rows]
+
+    def loss(self, objective: Callable, hidden: Tensor, targets: Tensor, **terms: Any) -> Any:
+        """Apply a function of losses.py to this model's head. `terms` are its other arguments."""
+        softcap = self.decoder.config.softcap
+        return objective(hidden, self.decoder.head, targets, softcap=softcap, **terms)
 
     def extend(self, caches: list[KVCache], additions: list[list[Token]]) -> Tensor:
-        """Inference: append each list of tokens to its cache, and return each one's last hidden row."""
-        tokens, counts = [token for addition in additions for token in addition], [len(new) for new in additions]
-        hidden = self.decoder(self.embed(tokens), Cached(caches, counts, self.device, self.images(tokens)))
-        return hidden[self.tensor(list(accumulate(counts))) - 1]
+        """Inference: append each list of tokens to its cache. Returns each one's last row."""
+        tokens = [token for addition in additions for token in addition]
+        counts = [len(addition) for addition in additions]
+        inputs = to_device(self.inputs(tokens), self.device)
+        layout = Cached(caches, counts, self.device, inputs.image_marks())
+        hidden = self.decoder(self.embed(inputs), layout)  # (T, D)
+        return hidden[[end - 1 for end in accumulate(counts)]]
 
-    def images(self, tokens: list[Token]) -> Tensor | None:
-        """Number each picture's tokens, which may see one another, by where the picture starts; -1 for the rest."""
-        numbers = [
-            i - t.place if isinstance(t, Slot) and isinstance(t.media, Picture) else -1 for i, t in enumerate(tokens)
-        ]
-        return self.tensor(numbers) if max(numbers) >= 0 else None
+    def save_extras(self, folder: Path) -> dict:
+        """Write whatever goes with the weights, and return what config.json should hold."""
+        self.tokenizer.save(folder)
+        return self.config
 
-    def tensor(self, numbers: list[int]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=self.device)
+
+# Building, loading and saving.
+
+
+@dataclass
+class Blueprint:
+    """A model that is not built yet. Its tensors may still be on disk.
+
+    The modules are first made without memory, on the meta device, so that training can shard
+    them across GPUs before any weight is read.
+    """
+
+    config: dict
+    tokenizer: Tokenizer
+    tensors: dict[str, weights.Stored]  # under the released model's names
+    model_class: Callable[[dict, Tokenizer], SpeechModel] = SpeechModel
+
+    def on_meta(self) -> SpeechModel:
+        with torch.device("meta"):
+            return self.model_class(self.config, self.tokenizer)
+
+    def load_weights(self, model: SpeechModel, device: torch.device) -> SpeechModel:
+        tune_process(device)
+        model.to_empty(device=device)
+        weights.fill(released.named_tensors(model), self.tensors)
+        return model
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> SpeechModel:
+        """The whole model, frozen, on one device."""
+        model = self.on_meta().to(dtype).requires_grad_(False)
+        return self.load_weights(model, device).eval()
+
+    def backbone(self) -> "Blueprint":
+        """The text model alone."""
+        return replace(self, config=self.config | {"audio_config": None})
+
+
+def open_model(name: str | Path) -> Blueprint:
+    """A saved model or a bare text backbone, by its folder or its Hugging Face name."""
+    return Blueprint(*released.read(name))
+
+
+def assemble(parts: Parts, seed: int) -> Blueprint:
+    """A recipe's model: a saved one, or an encoder and a decoder joined by a new projector."""
+    if parts.path:
+        return open_model(parts.path)
+    blueprint = Blueprint(*released.read_parts(parts))
+    model = blueprint.on_meta()
+
+    # What has no checkpoint is built for real, and keeps the weights that its constructor draws.
+    torch.manual_seed(seed)  # so that every rank draws the same
+    if isinstance(parts.encoder, dict):
+        model.encoder = Encoder(parts.encoder)
+    if isinstance(parts.decoder, dict):
+        model.decoder = Decoder(model.decoder.config)
+        if model.sees:
+            model.vision = Vision(parts.decoder)
+    model.projector = model.new_projector()
+    drawn = {name: x for name, x in released.named_tensors(model) if not x.is_meta}
+    blueprint.tensors |= drawn
+
+    # Scale the projector's output like a word's embedding, so the decoder takes it for one (ours).
+    table = blueprint.tensors[released.name_of(model, "decoder.embed_tokens.weight")]
+    model.decoder.embed_tokens = nn.Embedding.from_pretrained(table[:4096].float())  # a sample
+    words = model.decoder.embed(torch.arange(model.decoder.embed_tokens.num_embeddings))
+    drawn["multi_modal_projector.ln_post.weight"].fill_(words.square().mean().sqrt())
+    return blueprint
+
+
+def load(name: str | Path, precision: str = "auto") -> SpeechModel:
+    """A model that is ready to use, on the GPU if there is one."""
+    return open_model(name).build(*hardware(precision))
+
+
+def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = None) -> None:
+    """Write a new folder. For a sharded model every rank calls this, and only one with a folder."""
+    if folder is None:
+        return weights.write(released.named_tensors(model), None)
+    with released.new_folder(folder) as scratch:
+        config = model.save_extras(scratch)
+        released.write(scratch, config, released.named_tensors(model), tools)
+
+
+def main(model: str, out: Path, /) -> None:
+    """Write a saved model's text backbone alone, as a folder that transformers loads."""
+    save(open_model(model).backbone().build(torch.device("cpu"), torch.float32), out)
+
+
+if __name__ == "__main__":
+    cli(main)

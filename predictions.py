@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
-from config import InputError, located, replacing
 from export import whole_lines
-from questions import Item
-from tables import Json
+from support.formats.config import InputError, located, replacing
+from support.formats.tables import Json
+from support.scoring.questions import Item
 
 FIELDS = {"where", "asked", "wanted", "got", "marks", "error", "key"}
 
@@ -24,7 +24,9 @@ def read(path: Path) -> list[dict]:
         with located(table.where(i)):
             records.append(table[i])
             if records[-1].keys() != FIELDS:
-                raise InputError("this is not a prediction; a run saves those in a .predictions.jsonl file")
+                raise InputError(
+                    "this is not a prediction; a run saves those in a .predictions.jsonl file"
+                )
     return records
 
 
@@ -62,7 +64,14 @@ def complete(
 def check_paired(ours: list[dict], theirs: list[dict]) -> None:
     """The sound may differ, as between a set and its voiced copy. The words and the references may not."""
     if len(ours) != len(theirs):
-        raise InputError(f"it has {len(theirs)} rows and this run has {len(ours)}; both must be whole runs of one set")
+        raise InputError(
+            f"it has {len(theirs)} rows and this run has {len(ours)}; both must be whole runs of one set"
+        )
     for a, b in zip(ours, theirs):
-        if not (a["error"] or b["error"]) and (a["asked"], a["wanted"]) != (b["asked"], b["wanted"]):
-            raise InputError(f"{b['where']} is not the same question as {a['where']}, so the runs cannot be paired")
+        if not (a["error"] or b["error"]) and (a["asked"], a["wanted"]) != (
+            b["asked"],
+            b["wanted"],
+        ):
+            raise InputError(
+                f"{b['where']} is not the same question as {a['where']}, so the runs cannot be paired"
+            )

@@ -4,11 +4,6 @@ It speaks OpenAI's protocols, as the paper's server does, so existing voice clie
 that you visit can make your browser call a server on your own machine, so every request passes `Gate` first.
 """
 
-if __name__ == "__main__":
-    import flags
-
-    flags.check("serve")
-
 import asyncio
 import ipaddress
 import os
@@ -24,19 +19,20 @@ from pathlib import Path
 from aiohttp import WSMsgType, web
 from aiohttp.typedefs import Handler
 
-import completions
-import home
-import store
-from config import InputError, cli, located
-from duplex_session import DuplexSession, Host
-from engine import Engine, Job
-from fuse import fuse
-from listener import load_silero
-from protocol import PCM, Refusal, describe_error
-from response import Assistant, launch
+from examples import home
+from generate import fuse
+from model import load
 from session import Session
-from speak import Talker
+from support.formats.config import ROOT, InputError, cli, located
+from support.formats.released import model_type
+from support.server import completions
+from support.server.engine import Engine, Job
+from support.server.listener import load_silero
+from support.server.protocol import PCM, Refusal, describe_error
+from support.server.response import Assistant, launch
 from voice import Voice
+from voila.serve import DuplexSession, Host
+from voila.speak import Talker
 
 QUICKSTART = "runs/quickstart/model"
 VOICE = "piper:en_US-ljspeech-medium"
@@ -53,26 +49,51 @@ def failure(status: int, error: Exception) -> web.Response:
 @dataclass
 class Gate:
     key: str | None = None
-    names: list[str] = field(default_factory=list)  # what this server is called, besides localhost and its address
+    names: list[str] = field(
+        default_factory=list
+    )  # what this server is called, besides localhost and its address
     capacity: int = 64
     inside: int = 0
 
     def refusal(self, request: web.Request) -> web.Response | None:
         host = request.headers.get("Host", "").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if name not in ("localhost", "127.0.0.1", "::1", request.get_extra_info("sockname", [None])[0], *self.names):
-            return failure(403, Refusal("foreign_host", "unknown Host; start the server with --names and this name"))
+        if name not in (
+            "localhost",
+            "127.0.0.1",
+            "::1",
+            request.get_extra_info("sockname", [None])[0],
+            *self.names,
+        ):
+            return failure(
+                403,
+                Refusal(
+                    "foreign_host", "unknown Host; start the server with --names and this name"
+                ),
+            )
         if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            return failure(403, Refusal("foreign_origin", "pages from other sites may not use this server"))
-        protocols = [p.strip() for p in request.headers.get("Sec-WebSocket-Protocol", "").split(",")]
+            return failure(
+                403, Refusal("foreign_origin", "pages from other sites may not use this server")
+            )
+        protocols = [
+            p.strip() for p in request.headers.get("Sec-WebSocket-Protocol", "").split(",")
+        ]
         keys = [p.removeprefix(KEY_PROTOCOL) for p in protocols if p.startswith(KEY_PROTOCOL)]
         key = keys[0] if keys else request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if self.key and request.path != "/" and not (key.isascii() and secrets.compare_digest(key, self.key)):
+        if (
+            self.key
+            and request.path != "/"
+            and not (key.isascii() and secrets.compare_digest(key, self.key))
+        ):
             return failure(401, Refusal("invalid_api_key", "the API key is missing or wrong"))
         if (request.content_length or 0) > MAX_MESSAGE_BYTES:
-            return failure(413, Refusal("too_large", f"a request may have {MAX_MESSAGE_BYTES >> 20} MiB"))
+            return failure(
+                413, Refusal("too_large", f"a request may have {MAX_MESSAGE_BYTES >> 20} MiB")
+            )
         if self.inside >= self.capacity:
-            return failure(429, Refusal("too_many_connections", f"the server takes {self.capacity} at once"))
+            return failure(
+                429, Refusal("too_many_connections", f"the server takes {self.capacity} at once")
+            )
         return None
 
     @web.middleware
@@ -87,7 +108,9 @@ class Gate:
         except web.RequestPayloadError:
             return failure(400, InputError("the body could not be decoded"))
         except TimeoutError:
-            return failure(408, InputError(f"the request did not arrive within {completions.UPLOAD_S} s"))
+            return failure(
+                408, InputError(f"the request did not arrive within {completions.UPLOAD_S} s")
+            )
         except Exception as error:
             return failure(400 if isinstance(error, InputError) else 500, error)
         finally:
@@ -122,14 +145,22 @@ class Outbox:
 
 
 async def realtime(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
-    socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False)
+    socket = web.WebSocketResponse(
+        protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False
+    )
     await socket.prepare(request)
     outbox = Outbox(request, socket)
-    session = DuplexSession(assistant, outbox.put) if isinstance(assistant, Host) else Session(assistant, outbox.put)
+    session = (
+        DuplexSession(assistant, outbox.put)
+        if isinstance(assistant, Host)
+        else Session(assistant, outbox.put)
+    )
     try:
         async for message in socket:
             if message.type != WSMsgType.ERROR:
-                await session.receive(message.data.encode() if message.type == WSMsgType.TEXT else message.data)
+                await session.receive(
+                    message.data.encode() if message.type == WSMsgType.TEXT else message.data
+                )
                 await asyncio.sleep(0)  # a client that floods us gets its turn like any other
     finally:
         session.close()
@@ -140,7 +171,12 @@ async def realtime(assistant: Assistant | Host, request: web.Request) -> web.Str
 
 async def models(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
     """Besides OpenAI's fields: the tools that the model was trained with and things to say to it, or Voila's voices."""
-    model = {"id": assistant.name, "object": "model", "created": int(time.time()), "owned_by": "nanovoice"}
+    model = {
+        "id": assistant.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "nanovoice",
+    }
     if isinstance(assistant, Host):
         voices = dict.fromkeys([assistant.voice, *assistant.talker.model.library.names()[:1000]])
         model |= {"tools": [], "examples": [], "voices": list(voices)}
@@ -151,7 +187,9 @@ async def models(assistant: Assistant | Host, request: web.Request) -> web.Strea
 
 
 async def page(request: web.Request) -> web.StreamResponse:
-    return web.FileResponse(Path(__file__).with_name("index.html"), headers={"Content-Security-Policy": PAGE_POLICY})
+    return web.FileResponse(
+        ROOT / "support/server/index.html", headers={"Content-Security-Policy": PAGE_POLICY}
+    )
 
 
 @asynccontextmanager
@@ -165,13 +203,23 @@ async def serving(
     app.router.add_get("/v1/models", partial(models, assistant))
     if isinstance(assistant, Assistant):
         app.router.add_post("/v1/chat/completions", partial(completions.chat, assistant))
-        app.router.add_post("/v1/audio/transcriptions", partial(completions.transcriptions, assistant))
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)  # a client that leaves stops its job
+        app.router.add_post(
+            "/v1/audio/transcriptions", partial(completions.transcriptions, assistant)
+        )
+    runner = web.AppRunner(
+        app, handler_cancellation=True, shutdown_timeout=0.1
+    )  # a client that leaves stops its job
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port).start()
         host, port = runner.addresses[0][:2]
-        host = "localhost" if ipaddress.ip_address(host).is_unspecified else f"[{host}]" if ":" in host else host
+        host = (
+            "localhost"
+            if ipaddress.ip_address(host).is_unspecified
+            else f"[{host}]"
+            if ":" in host
+            else host
+        )
         yield f"http://{host}:{port}"
     finally:
         await runner.cleanup()
@@ -227,27 +275,42 @@ def main(
     """
     key = api_key or os.environ.get("NANOVOICE_API_KEY")
     if not (key or is_loopback(host)):
-        raise InputError(f"other machines can reach {host!r}, so set NANOVOICE_API_KEY or give an --api-key")
+        raise InputError(
+            f"other machines can reach {host!r}, so set NANOVOICE_API_KEY or give an --api-key"
+        )
     if key and not re.fullmatch(r"[\w.~+-]+", key, re.ASCII):
-        raise InputError("an API key may hold letters, digits and ._~+- only, so that a browser can send it")
-    if not (0 <= port < 2**16 and 0 <= (temperature or 0) <= 2 and context >= 64 and connections >= 1):
-        raise InputError("--port is 0 to 65535, --temperature 0 to 2, --context 64 or more, --connections 1 or more")
+        raise InputError(
+            "an API key may hold letters, digits and ._~+- only, so that a browser can send it"
+        )
+    if not (
+        0 <= port < 2**16 and 0 <= (temperature or 0) <= 2 and context >= 64 and connections >= 1
+    ):
+        raise InputError(
+            "--port is 0 to 65535, --temperature 0 to 2, --context 64 or more, --connections 1 or more"
+        )
     if model == QUICKSTART and not Path(model).is_dir():
-        raise InputError(f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model")
+        raise InputError(
+            f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model"
+        )
     assistant: Assistant | Host
-    if store.is_voila(model):
+    if model_type(model) == "voila":
         if int8 or thinking or context != CONTEXT_TOKENS:
             raise InputError("a Voila model takes no --int8, --thinking or --context")
         assistant = Host(Path(model).name, Talker(model), voice or "", temperature)
     else:
-        engine = Engine(fuse(store.load(model), int8), context)
-        assistant = Assistant(Path(model).name, engine, Voice(voice or VOICE), temperature or 0.0, thinking)
+        engine = Engine(fuse(load(model), int8), context)
+        assistant = Assistant(
+            Path(model).name, engine, Voice(voice or VOICE), temperature or 0.0, thinking
+        )
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 
     async def run() -> None:
         await warm_up(assistant)
         async with serving(assistant, gate, host, port) as address:
-            print(f"Open {address}{'/#key=YOUR_KEY' if key else ''} and talk. Ctrl-C stops the server.", flush=True)
+            print(
+                f"Open {address}{'/#key=YOUR_KEY' if key else ''} and talk. Ctrl-C stops the server.",
+                flush=True,
+            )
             await asyncio.Event().wait()
 
     asyncio.run(run())

@@ -16,18 +16,29 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from audio import RATE
-from config import InputError
-from conversation import expect, from_base64
 from generate import Context
-from history import History, Item, parse_item, spoken_item
-from listener import Listener
-from protocol import Detection, Refusal, Settings, describe_error, new_id, pick, take_event, write_event
-from response import Assistant, Draft, Response, launch
+from support.formats.audio import RATE
+from support.formats.config import InputError
+from support.formats.conversation import expect, from_base64
+from support.server.history import History, Item, parse_item, spoken_item
+from support.server.listener import Listener
+from support.server.protocol import (
+    Detection,
+    Refusal,
+    Settings,
+    describe_error,
+    new_id,
+    pick,
+    take_event,
+    write_event,
+)
+from support.server.response import Assistant, Draft, Response, launch
 
 MIN_COMMIT_MS = 100
 MAX_ITEM_BYTES = 2**20  # it is echoed twice, and the queue of output is bounded
-LONGEST_DRAFT_MS = 30_000  # each pause encodes the whole turn again, which a monologue would make quadratic
+LONGEST_DRAFT_MS = (
+    30_000  # each pause encodes the whole turn again, which a monologue would make quadratic
+)
 HOLD_S = 2.0  # how long a response waits for the rest of its tools' results
 
 
@@ -35,7 +46,11 @@ class Session:
     def __init__(self, assistant: Assistant, send: Callable[[str], None]) -> None:
         self.assistant, self.send, self.id = assistant, send, new_id("sess")
         self.settings = Settings(effort="medium" if assistant.thinking else "none")
-        self.listener, self.history, self.context = Listener(self.settings.hears), History(self.emit), Context()
+        self.listener, self.history, self.context = (
+            Listener(self.settings.hears),
+            History(self.emit),
+            Context(),
+        )
         self.turn_id = new_id("item")
         self.turn: Item | None = None  # what the caller had said when they paused
         self.draft: Draft | None = None
@@ -50,8 +65,12 @@ class Session:
         self.send(write_event(kind, **fields))
 
     def describe(self, kind: str) -> None:
-        voice = self.assistant.voice.name.partition("@")[0]  # a remote voice's address is not the client's business
-        self.emit(kind, session={"id": self.id} | self.settings.describe(self.assistant.name, voice))
+        voice = self.assistant.voice.name.partition("@")[
+            0
+        ]  # a remote voice's address is not the client's business
+        self.emit(
+            kind, session={"id": self.id} | self.settings.describe(self.assistant.name, voice)
+        )
 
     async def receive(self, data: bytes) -> None:
         await take_event(data, self.handle, self.send)
@@ -68,11 +87,19 @@ class Session:
             case "session.update":
                 self.update(expect(event.get("session"), dict, "session"))
             case "conversation.item.create":
-                self.create(expect(event.get("item"), dict, "item"), pick(event, "previous_item_id", None, str))
+                self.create(
+                    expect(event.get("item"), dict, "item"),
+                    pick(event, "previous_item_id", None, str),
+                )
             case "conversation.item.retrieve":
-                self.emit("conversation.item.retrieved", item=self.history.find(event.get("item_id"), "retrieve").wire)
+                self.emit(
+                    "conversation.item.retrieved",
+                    item=self.history.find(event.get("item_id"), "retrieve").wire,
+                )
             case "conversation.item.delete":
-                self.history.remove([self.settled(self.history.find(event.get("item_id"), "delete"))])
+                self.history.remove(
+                    [self.settled(self.history.find(event.get("item_id"), "delete"))]
+                )
             case "conversation.item.truncate":
                 heard_ms = pick(event, "audio_end_ms", None, (0, 2**53))
                 self.truncate(self.history.find(event.get("item_id"), "truncate"), heard_ms)
@@ -82,10 +109,15 @@ class Session:
                 self.release()
             case "response.cancel":
                 if not self.response or event.get("response_id") not in (None, self.response.id):
-                    raise Refusal("response_cancel_not_active", "Cancellation failed: no such response is active")
+                    raise Refusal(
+                        "response_cancel_not_active",
+                        "Cancellation failed: no such response is active",
+                    )
                 self.response.end("cancelled", reason="client_cancelled")
             case kind:
-                raise Refusal("invalid_event", f"{kind!r:.60} is not a type of event that this server takes")
+                raise Refusal(
+                    "invalid_event", f"{kind!r:.60} is not a type of event that this server takes"
+                )
 
     def update(self, fields: dict) -> None:
         old, self.settings = self.settings, self.settings.updated(fields)
@@ -103,12 +135,16 @@ class Session:
         for change in self.listener.hear(sound, detection):
             if change and detection:
                 self.take_turns(change, detection)
-            await asyncio.sleep(0)  # one event may hold minutes of sound, and other callers are waiting
+            await asyncio.sleep(
+                0
+            )  # one event may hold minutes of sound, and other callers are waiting
 
     def take_turns(self, change: str, detection: Detection) -> None:
         start_ms, now_ms = self.listener.start_ms, self.listener.now_ms
         if change == "started":
-            self.emit("input_audio_buffer.speech_started", item_id=self.turn_id, audio_start_ms=start_ms)
+            self.emit(
+                "input_audio_buffer.speech_started", item_id=self.turn_id, audio_start_ms=start_ms
+            )
             self.interrupt(detection)
             nothing_yet = Item({"type": "message", "role": "user", "content": []})
             self.think_ahead(nothing_yet, replace(self.settings, modality="text", max_tokens=1))
@@ -120,8 +156,12 @@ class Session:
             self.turn = None
             self.discard_draft()
         elif change == "stopped":
-            self.emit("input_audio_buffer.speech_stopped", item_id=self.turn_id, audio_end_ms=now_ms)
-            self.interrupt(detection)  # the client may have asked for a response while the caller spoke
+            self.emit(
+                "input_audio_buffer.speech_stopped", item_id=self.turn_id, audio_end_ms=now_ms
+            )
+            self.interrupt(
+                detection
+            )  # the client may have asked for a response while the caller spoke
             self.commit(now_ms)
             self.owed = detection.create_response
             self.answer_turn()
@@ -146,9 +186,14 @@ class Session:
     def commit_by_hand(self) -> None:
         end_ms = self.listener.end_ms
         if end_ms - self.listener.start_ms < MIN_COMMIT_MS:
-            raise Refusal("input_audio_buffer_commit_empty", f"a commit needs at least {MIN_COMMIT_MS} ms of audio")
+            raise Refusal(
+                "input_audio_buffer_commit_empty",
+                f"a commit needs at least {MIN_COMMIT_MS} ms of audio",
+            )
         if self.listener.turns.state != "quiet":
-            self.emit("input_audio_buffer.speech_stopped", item_id=self.turn_id, audio_end_ms=end_ms)
+            self.emit(
+                "input_audio_buffer.speech_stopped", item_id=self.turn_id, audio_end_ms=end_ms
+            )
         self.commit(end_ms)
         self.listener.clear()
 
@@ -157,7 +202,11 @@ class Session:
         self.turn, self.turn_id = None, new_id("item")
         self.listener.drop(end_ms)
         self.history.add(item)
-        self.emit("input_audio_buffer.committed", item_id=item.id, previous_item_id=self.history.before(item))
+        self.emit(
+            "input_audio_buffer.committed",
+            item_id=item.id,
+            previous_item_id=self.history.before(item),
+        )
         self.admit(item)
 
     def clear(self) -> None:
@@ -171,9 +220,14 @@ class Session:
         item = parse_item(source, self.settings.hears)
         if len(json.dumps(item.wire)) > MAX_ITEM_BYTES:
             raise InputError(f"an item may have {MAX_ITEM_BYTES >> 20} MiB of text")
-        calls = [other.wire["call_id"] for other in self.history.items if other.kind == "function_call"]
+        calls = [
+            other.wire["call_id"] for other in self.history.items if other.kind == "function_call"
+        ]
         if item.kind == "function_call_output" and item.wire["call_id"] not in calls:
-            raise Refusal("invalid_tool_call_id", "this output answers no call in the conversation; check its call_id")
+            raise Refusal(
+                "invalid_tool_call_id",
+                "this output answers no call in the conversation; check its call_id",
+            )
         self.history.add(item, after)
         self.admit(item)
 
@@ -181,7 +235,9 @@ class Session:
         self.history.announce("added", item)
         self.history.announce("done", item)
         if item.clips and self.settings.transcribes:
-            self.untranscribed = [other for other in [*self.untranscribed, item] if other in self.history.items]
+            self.untranscribed = [
+                other for other in [*self.untranscribed, item] if other in self.history.items
+            ]
             if self.transcriber is None or self.transcriber.done():
                 self.transcriber = launch(self.transcribe_all())
 
@@ -195,7 +251,9 @@ class Session:
         if not item.clauses or heard_ms is None:
             raise InputError("truncating takes a spoken reply's item_id, and an audio_end_ms")
         heard_ms = self.settled(item).truncate(heard_ms)
-        self.emit("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=heard_ms)
+        self.emit(
+            "conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=heard_ms
+        )
 
     async def transcribe_all(self) -> None:
         while self.untranscribed:
@@ -206,7 +264,10 @@ class Session:
     async def transcribe(self, item: Item, index: int) -> None:
         """For the client's eyes only: the model answers the sound, and never reads this."""
         engine, clip, text = self.assistant.engine, item.clips[index], ""
-        kind, place = "conversation.item.input_audio_transcription", {"item_id": item.id, "content_index": index}
+        kind, place = (
+            "conversation.item.input_audio_transcription",
+            {"item_id": item.id, "content_index": index},
+        )
         try:
             with engine.running(await engine.transcriber(clip), has_tools=False) as replies:
                 async for reply, _ in replies:
@@ -223,7 +284,10 @@ class Session:
 
     def request(self, options: dict) -> None:
         if self.response:
-            raise Refusal("conversation_already_has_active_response", "a response is in progress; cancel it or wait")
+            raise Refusal(
+                "conversation_already_has_active_response",
+                "a response is in progress; cancel it or wait",
+            )
         settings = self.settings.updated(options)
         metadata = pick(options, "metadata", None, dict)
         for value in (metadata or {}).values():
@@ -233,10 +297,17 @@ class Session:
         items = None if sources is None else [self.referred(source) for source in sources]
         ordinary = items is None and not aside
         if self.held and not ordinary:
-            raise Refusal("conversation_already_has_active_response", "a response is waiting for its tools' results")
+            raise Refusal(
+                "conversation_already_has_active_response",
+                "a response is waiting for its tools' results",
+            )
         self.release()
-        if ordinary and self.history.awaits_results():  # some clients ask after every result, and mean one answer
-            self.held = asyncio.get_running_loop().call_later(HOLD_S, self.respond, settings, metadata)
+        if (
+            ordinary and self.history.awaits_results()
+        ):  # some clients ask after every result, and mean one answer
+            self.held = asyncio.get_running_loop().call_later(
+                HOLD_S, self.respond, settings, metadata
+            )
         else:
             self.respond(settings, metadata, items, aside)
 
@@ -255,7 +326,11 @@ class Session:
             self.respond(self.settings)
 
     def respond(
-        self, settings: Settings, metadata: dict | None = None, items: list[Item] | None = None, aside: bool = False
+        self,
+        settings: Settings,
+        metadata: dict | None = None,
+        items: list[Item] | None = None,
+        aside: bool = False,
     ) -> None:
         """An answer to `items`, or else to the conversation, which it joins unless it is an `aside`."""
         items = self.history.items if items is None else items
@@ -264,7 +339,9 @@ class Session:
         draft = self.draft or Draft(self.assistant, self.context, items, settings)
         self.release()
         self.draft, self.owed = None, False
-        self.response = Response(draft, History(self.emit) if aside else self.history, metadata, self.ended)
+        self.response = Response(
+            draft, History(self.emit) if aside else self.history, metadata, self.ended
+        )
 
     def ended(self) -> None:
         self.response = None

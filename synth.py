@@ -9,11 +9,6 @@ with no `transformers`:
     synthesise(conversations, Path("speech"), Steps(voices=("espeak:en-us+f3", "piper"), recognise=None))
 """
 
-if __name__ == "__main__":
-    import flags
-
-    flags.check("synth")
-
 import functools
 import hashlib
 import importlib.util
@@ -29,16 +24,13 @@ import numpy as np
 from tqdm import tqdm
 
 import export
-import fidelity
-import spans
-import spoken
-import tts
-from audio import RATE, Clip
-from config import InputError, cli, located
-from continuation import Outcome, continued
-from conversation import Conversation
-from corpora import Corpus, open_corpus
-from pool import cores, in_order
+from support.formats.audio import RATE, Clip
+from support.formats.config import InputError, cli, located
+from support.formats.conversation import Conversation
+from support.formats.corpora import Corpus, open_corpus
+from support.synthesis import fidelity, spans, spoken, tts
+from support.synthesis.continuation import Outcome, continued
+from support.synthesis.pool import cores, in_order
 
 VOICES = (*6 * ["espeak"], "piper:en_US-ljspeech-medium", "piper:en_US-john-medium")
 
@@ -48,9 +40,13 @@ class Steps:
     choose: Callable[[str, random.Random], list[str]] = spans.by_rules
     spell: Callable[[str], str] = spoken.spell
     speak: Callable[[str, str, float, float], np.ndarray] = tts.speak  # text, voice, speed, pitch
-    recognise: Callable[[np.ndarray, str], str] | None = fidelity.whisper  # sound, script -> transcript
+    recognise: Callable[[np.ndarray, str], str] | None = (
+        fidelity.whisper
+    )  # sound, script -> transcript
     judge: Callable[[str, str], None] | None = None  # a turn as written, and as heard
-    voices: tuple[str, ...] = VOICES  # each is as likely as the next, however many speakers it stands for
+    voices: tuple[str, ...] = (
+        VOICES  # each is as likely as the next, however many speakers it stands for
+    )
     speed: tuple[float, float] = (0.85, 1.2)
     pitch: tuple[float, float] = (0.85, 1.2)
     max_seconds: float = 20.0
@@ -63,7 +59,9 @@ def convert(source: Conversation, index: int, steps: Steps) -> Conversation:
     """One conversation, spoken. Every draw depends only on the seed and the index, so a resumed run draws the same."""
     rng = random.Random(f"{steps.seed}/{index}")
     marked = [
-        [piece for part in message["content"] for piece in mark(part, rng, steps)] if message["role"] == "user" else []
+        [piece for part in message["content"] for piece in mark(part, rng, steps)]
+        if message["role"] == "user"
+        else []
         for message in source.messages
     ]
     if not any(part["type"] == "span" for parts in marked for part in parts):
@@ -77,7 +75,10 @@ def convert(source: Conversation, index: int, steps: Steps) -> Conversation:
         except InputError:
             if attempt >= steps.attempts:
                 raise
-    messages = [message | {"content": turn or message["content"]} for message, turn in zip(source.messages, turns)]
+    messages = [
+        message | {"content": turn or message["content"]}
+        for message, turn in zip(source.messages, turns)
+    ]
     return replace(source, messages=messages, speaker=speaker)
 
 
@@ -89,7 +90,10 @@ def mark(part: dict, rng: random.Random, steps: Steps) -> list[dict]:
     with located("spans"):
         places = spans.locate(text, steps.choose(text, rng))
     for start, end in places:
-        pieces += [{"type": "text", "text": text[cursor:start]}, {"type": "span", "text": text[start:end]}]
+        pieces += [
+            {"type": "text", "text": text[cursor:start]},
+            {"type": "span", "text": text[start:end]},
+        ]
         cursor = end
     return [piece for piece in [*pieces, {"type": "text", "text": text[cursor:]}] if piece["text"]]
 
@@ -121,12 +125,19 @@ def say(written: str, voice: tuple[str, float, float], steps: Steps) -> list[dic
         if heard != said:
             fidelity.check_transcript(said, heard, steps.tolerance)
     heard += written[len(written.rstrip()) :]
-    return [{"type": "audio", "clip": Clip(waveform), "text": written, "spoken": said, "heard": heard}]
+    return [
+        {"type": "audio", "clip": Clip(waveform), "text": written, "spoken": said, "heard": heard}
+    ]
 
 
 def halves(text: str) -> tuple[str, str]:
     """Cut near the middle: between sentences, or else clauses, or else words, and never inside a date or a sum."""
-    for boundary in (spans.SENTENCE_END, r"(?<=\D)[,;:] +|[，、]", r"(?<=[^\s\d]) +(?=[^\s\d])", " +"):
+    for boundary in (
+        spans.SENTENCE_END,
+        r"(?<=\D)[,;:] +|[，、]",
+        r"(?<=[^\s\d]) +(?=[^\s\d])",
+        " +",
+    ):
         cuts = [match.end() for match in re.finditer(boundary, text)]
         for cut in sorted(cuts, key=lambda cut: abs(2 * cut - len(text))):
             if re.search(r"\w", text[:cut]) and re.search(r"\w", text[cut:]):
@@ -165,12 +176,18 @@ def fingerprint(sources: Corpus | list[Conversation]) -> str:
     digest = hashlib.sha256()
     for index in range(0, len(sources), len(sources) // 10_000 + 1):
         if isinstance(source := read(sources, index), Conversation):
-            digest.update(json.dumps([index, source.messages, source.tools], default=lambda _: None).encode())
+            digest.update(
+                json.dumps([index, source.messages, source.tools], default=lambda _: None).encode()
+            )
     return f"{len(sources)} rows, {digest.hexdigest()[:16]}"
 
 
 def synthesise(
-    sources: Corpus | list[Conversation], out: Path, steps: Steps, workers: int = 0, backbone: str | None = None
+    sources: Corpus | list[Conversation],
+    out: Path,
+    steps: Steps,
+    workers: int = 0,
+    backbone: str | None = None,
 ) -> export.Folder:
     """Fill the folder `out`, or finish filling it. With more workers than one, the steps must be picklable."""
     # A wrong setting should stop the run here, not reject every row.
@@ -179,12 +196,21 @@ def synthesise(
     if steps.recognise:
         steps.recognise(hello, "Hello.")
     # Memory addresses differ from run to run, and a server may come back at another address.
-    settings = {name: re.sub(r" at 0x\w+|@http[^']+", "", repr(value)) for name, value in vars(steps).items()}
-    with export.opened(out, settings | {"input": fingerprint(sources), "backbone": str(backbone)}) as folder:
+    settings = {
+        name: re.sub(r" at 0x\w+|@http[^']+", "", repr(value))
+        for name, value in vars(steps).items()
+    }
+    with export.opened(
+        out, settings | {"input": fingerprint(sources), "backbone": str(backbone)}
+    ) as folder:
         jobs = ((read(sources, index), index, steps) for index in range(folder.done, len(sources)))
-        outcomes = in_order(process, jobs, workers or min(cores(), (len(sources) - folder.done) // 16 + 1))
+        outcomes = in_order(
+            process, jobs, workers or min(cores(), (len(sources) - folder.done) // 16 + 1)
+        )
         outcomes = continued(outcomes, backbone) if backbone else outcomes
-        for outcome in (bar := tqdm(outcomes, "speaking", len(sources), initial=folder.done, mininterval=1)):
+        for outcome in (
+            bar := tqdm(outcomes, "speaking", len(sources), initial=folder.done, mininterval=1)
+        ):
             if isinstance(outcome, InputError):
                 folder.reject(str(outcome), getattr(read(sources, folder.done), "row", None))
                 bar.set_postfix(rejected=folder.rejected, refresh=False)
@@ -232,17 +258,25 @@ def main(
         workers: Processes; 0 is one for each core.
         seed: For the spans and the voices.
     """
-    if not (voices and 1 <= max_seconds <= 30 and tolerance >= 0 and attempts >= 1 and workers >= 0):
-        raise InputError("give a voice, --max-seconds of 1 to 30, --attempts of 1 or more, and nothing negative")
+    if not (
+        voices and 1 <= max_seconds <= 30 and tolerance >= 0 and attempts >= 1 and workers >= 0
+    ):
+        raise InputError(
+            "give a voice, --max-seconds of 1 to 30, --attempts of 1 or more, and nothing negative"
+        )
     sources = open_corpus(chats)
     recogniser = None if str(recogniser).lower() == "none" else recogniser
     if recogniser and not importlib.util.find_spec("transformers"):
-        raise InputError("checking speech needs `pip install transformers`; or pass --recogniser None")
+        raise InputError(
+            "checking speech needs `pip install transformers`; or pass --recogniser None"
+        )
     choose = functools.partial(spans.by_llm, llm=chooser) if chooser else spans.by_rules
     steps = Steps(
         choose=functools.partial(choose, strategy=strategy),
         spell=spoken.spell if language == "en" else str,
-        recognise=functools.partial(fidelity.whisper, name=recogniser, language=language) if recogniser else None,
+        recognise=functools.partial(fidelity.whisper, name=recogniser, language=language)
+        if recogniser
+        else None,
         judge=functools.partial(fidelity.judge_turn, llm=judge) if judge else None,
         voices=voices,
         speed=speed,
@@ -253,7 +287,9 @@ def main(
         seed=seed,
     )
     folder = synthesise(sources, out, steps, workers, backbone)
-    print(f"{folder.kept} conversations in {out}/conversations.jsonl, {folder.rejected} in {out}/rejected.jsonl")
+    print(
+        f"{folder.kept} conversations in {out}/conversations.jsonl, {folder.rejected} in {out}/rejected.jsonl"
+    )
     if not folder.kept:
         raise InputError(f"every row was rejected; {out}/rejected.jsonl says why")
 

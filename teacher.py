@@ -1,189 +1,169 @@
 """The teacher: the frozen backbone, reading the text view (Apriel Voice, 6.1, 7.1 and 7.2).
 
-It hands over hidden rows, not logits (ours). At the paper's size a row is 5.6 KB and its logits are 524 KB, and a
-student that has the teacher's head can still compute the exact KL over the whole vocabulary.
+It hands over hidden rows, not logits (ours). At the paper's size a row is 5.6 KB and its logits
+are 524 KB, and a student that has the teacher's head can still compute the exact KL.
 
-The loop asks for batch k + 1 before it trains on batch k. On its own rank, the teacher then works ahead:
+The teacher never learns, so it need not wait for the student's update. That allows *lookahead*:
+on a rank of its own, it reads batch k + 1 while the student trains on batch k.
 
     teacher    | read 1 | read 2 |   | read 3 |   | read 4 |
     student             | train 1    | train 2    | train 3    |
 
-Messages pass only at the boundaries, one at a time, so a rank never has two communicators busy, as NCCL requires.
+Messages pass only between steps, one at a time. NCCL can deadlock if a rank has two groups busy
+at once, and during a step the student's own group is busy with FSDP.
 
-Shapes: N supervised rows of a view, D decoder width.
+Shapes: M distilled rows of a pack, D the teacher's width, V vocabulary.
 """
 
-import base64
-import json
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-import weights
-from config import InputError
-from conversation import Picture
 from data import Batch
-from model import Slot, SpeechModel
-from packing import Layout
-from parallel import Cluster
-from recipe import Recipe
-from store import Blueprint, open_model, released_names
+from model import Blueprint, SpeechModel, View
+from support.formats import released, weights
+from support.layers.hardware import now
+from support.training.parallel import Cluster, compile_layers
+from support.training.recipe import Recipe
+
+# Waits for the teacher's rows, one (M, D) for each view. A second call gives the same at once.
+Wait = Callable[[], list[Tensor]]
 
 
 @torch.no_grad()
-def read(model: SpeechModel, view: Layout) -> Tensor:
-    """(N, D)"""
-    return model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)]
+def read(model: SpeechModel, view: View) -> Tensor:
+    """(M, D). This is all that a teacher computes."""
+    return model(view)
 
 
-class Teacher:
-    """What the loop asks of a teacher. This one serves a recipe without KL, and has nothing to say."""
+class LocalTeacher:
+    """A teacher in the student's process. It works only when the student waits for it."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.views: list[Layout] = []
-
-    @property
-    def head(self) -> Tensor | None:
-        return None
-
-    def ask(self, batch: Batch) -> None:
-        self.views = [pack.text_view for pack in batch.packs]
-
-    def collect(self) -> list[Tensor]:
-        """(N, D) for each pack that was last asked about."""
-        return [torch.empty(0, 0, device=self.cluster.device) for _ in self.views]
-
-    def drain(self) -> None:
-        """Wait for any work under way, and keep it for `collect`. The next `ask` starts the pipeline again."""
-
-    def dismiss(self) -> None:
-        """There will be no more questions."""
-
-
-class LocalTeacher(Teacher):
-    """In the student's process, so it works only when the student waits for it."""
-
-    def __init__(self, model: SpeechModel, cluster: Cluster) -> None:
-        super().__init__(cluster)
+    def __init__(self, model: SpeechModel, sharded: bool = False) -> None:
         self.model = model
+        self.sharded = sharded
 
     @property
     def head(self) -> Tensor:
+        """(V, D)"""
         return self.model.decoder.head
 
-    def collect(self) -> list[Tensor]:
-        # With nothing to read it may rest, unless it is a sharded student, whose peers would wait for it.
-        resting = self.head.new_empty(0, self.head.shape[1]) if not self.cluster.group else None
-        return [read(self.model, view) if view.rows or resting is None else resting for view in self.views]
+    def submit(self, views: list[View]) -> Wait:
+        return cache(lambda: [self.rows(view) for view in views])
+
+    def rows(self, view: View) -> Tensor:
+        # Skip empty views, except under FSDP: every rank must join each layer's all-gather.
+        if len(view.rows) or self.sharded:
+            return read(self.model, view)
+        return torch.empty(0, self.head.shape[1], device=self.model.device)
 
 
-class RemoteTeacher(Teacher):
-    """A student's end of the line to a teacher rank, which runs `teach`."""
+class RemoteTeacher:
+    """The student's end of the link to a teacher rank, which is in `run_teacher`."""
 
     def __init__(self, blueprint: Blueprint, cluster: Cluster) -> None:
-        super().__init__(cluster)
-        [self.peer] = cluster.pairs
-        model = blueprint.skeleton()
-        ending = "embed_tokens.weight" if model.decoder.config.tied else "lm_head.weight"
-        self.weight = torch.empty_like(model.decoder.head, dtype=cluster.dtype, device=cluster.device)
-        weights.fill([(n, self.weight) for n, _ in released_names(model) if n.endswith(ending)], blueprint.tensors)
-        self.busy = False
-        self.answers: list[Tensor] = []
+        self.cluster = cluster
+        [(self.rank, self.group)] = cluster.pairs.items()  # a process group of just these two
+        # Of the teacher's weights, the student loads only the head, to turn rows into logits.
+        model = blueprint.on_meta()
+        self.head = torch.empty_like(model.decoder.head, dtype=cluster.dtype, device=cluster.device)
+        name = "decoder.embed_tokens" if model.decoder.config.tied else "decoder.lm_head"
+        weights.fill([(released.name_of(model, f"{name}.weight"), self.head)], blueprint.tensors)
 
-    @property
-    def head(self) -> Tensor:
-        return self.weight
+    def submit(self, views: list[View]) -> Wait:
+        """Send the views, and return while the teacher reads them."""
+        dist.send_object_list([views], self.rank, self.group, self.cluster.device)
+        return cache(lambda: self.receive([len(view.rows) for view in views]))
 
-    def ask(self, batch: Batch) -> None:
-        super().ask(batch)
-        send_bytes(self.cluster, write_views(self.views), self.peer)
-        self.busy = True
+    def receive(self, counts: list[int]) -> list[Tensor]:
+        stopping = torch.empty(1, dtype=torch.long, device=self.cluster.device)
+        dist.recv(stopping, self.rank, self.group)
+        if stopping:
+            self.cluster.stopping = True
+        # NCCL does not say what it delivers: the shape and the dtype must be the sender's.
+        rows = self.head.new_empty(sum(counts), self.head.shape[1])
+        if len(rows):
+            dist.recv(rows, self.rank, self.group)
+        return list(rows.split(counts))
 
-    def collect(self) -> list[Tensor]:
-        self.drain()
-        return self.answers
+    def close(self) -> None:
+        dist.send_object_list([None], self.rank, self.group, self.cluster.device)
+
+
+Teacher = LocalTeacher | RemoteTeacher
+
+
+def run_teacher(blueprint: Blueprint, recipe: Recipe, cluster: Cluster) -> None:
+    """A teacher rank's loop: receive from each of its students, read, and answer each."""
+    model = build(blueprint, recipe, cluster)
+    with cluster.deferring_signals():
+        while True:
+            requests = []
+            for student, group in cluster.pairs.items():
+                message: list = [None]
+                dist.recv_object_list(message, student, group, cluster.device)
+                requests.append(message[0])
+            if None in requests:  # the students have closed the link
+                return
+            answers = [torch.cat([read(model, view) for view in views]) for views in requests]
+            for (student, group), rows in zip(cluster.pairs.items(), answers):
+                # On SIGTERM, tell the student and keep working: it needs us until it has saved.
+                stopping = torch.tensor([int(cluster.stopping)], device=cluster.device)
+                dist.send(stopping, student, group)
+                if len(rows):
+                    dist.send(rows, student, group)
+
+
+class Lookahead:
+    """Pairs each batch with its teacher rows, and keeps the teacher one batch ahead."""
+
+    def __init__(self, teacher: Teacher, batches: Iterator[Batch]) -> None:
+        self.teacher = teacher
+        self.batches = batches
+        self.submit(next(batches))
+
+    def submit(self, batch: Batch) -> None:
+        self.upcoming = batch
+        self.wait = self.teacher.submit([pack.text_view for pack in batch.packs])
+
+    def next(self) -> tuple[Batch, list[Tensor], float]:
+        """Batch k, the teacher's rows for each of its packs, and the seconds spent waiting."""
+        batch = self.upcoming
+        following = next(self.batches)
+        start = now()
+        rows = self.wait()  # for batch k, which the teacher read during the last step
+        self.submit(following)  # it reads batch k + 1 while the caller trains on batch k
+        return batch, rows, now() - start
 
     def drain(self) -> None:
-        if self.busy:
-            counts = [len(view.rows) for view in self.views]
-            if self.cluster.receive((1,), torch.long, self.peer):
-                self.cluster.stopping = True
-            rows = self.cluster.receive((sum(counts), self.head.shape[1]), self.head.dtype, self.peer)
-            self.answers, self.busy = list(rows.split(counts)), False
+        """Receive the answer that is on its way, so that no send is pending during a long save."""
+        if isinstance(self.teacher, RemoteTeacher):
+            self.wait()
 
-    def dismiss(self) -> None:
-        self.drain()
-        send_bytes(self.cluster, b"", self.peer)
+    def close(self) -> None:
+        if isinstance(self.teacher, RemoteTeacher):
+            self.wait()  # the teacher rank cannot leave until its last answer is received
+            self.teacher.close()
 
 
-def teach(recipe: Recipe, blueprint: Blueprint, cluster: Cluster) -> None:
-    """A teacher rank's whole life: hear from each of its students, read, and answer each, until they dismiss it."""
-    model = build(recipe, blueprint, cluster)
-    with cluster.deferring_signals():
-        while all(requests := [receive_bytes(cluster, student) for student in cluster.pairs]):
-            answers = [torch.cat([read(model, view) for view in read_views(request)]) for request in requests]
-            for student, rows in zip(cluster.pairs, answers):
-                # Told to stop, it passes the word on and keeps working: its students need it until they have saved.
-                cluster.send(torch.tensor([int(cluster.stopping)]), student)
-                cluster.send(rows, student)
-
-
-def open_teacher(recipe: Recipe, student: Blueprint) -> Blueprint:
-    if not recipe.teacher:
-        return student.backbone()
-    teacher = open_model(recipe.teacher).backbone()
-    ours, theirs = (blueprint.skeleton().decoder.config for blueprint in (student, teacher))
-    same_tokens = teacher.tokenizer.controls == student.tokenizer.controls and ours.vocab_size == theirs.vocab_size
-    if not same_tokens or ours.softcap != theirs.softcap:
-        raise InputError(f"the teacher {recipe.teacher} must have the student's vocabulary and logit softcap")
-    return teacher
-
-
-def build(recipe: Recipe, student: Blueprint, cluster: Cluster) -> SpeechModel:
-    model = open_teacher(recipe, student).build(cluster.device, cluster.dtype)
+def build(blueprint: Blueprint, recipe: Recipe, cluster: Cluster) -> SpeechModel:
+    model = blueprint.build(cluster.device, cluster.dtype)
     if cluster.compiles:
-        model.decoder.compile_layers(recipe.teacher_tokens)
+        compile_layers(model.decoder, recipe.teacher_tokens)
     return model
 
 
-def hire(recipe: Recipe, blueprint: Blueprint, student: SpeechModel, cluster: Cluster) -> Teacher:
-    """The teacher of a `student` that was built from `blueprint`."""
-    if not recipe.distils:
-        return Teacher(cluster)
+def make_teacher(
+    blueprint: Blueprint, recipe: Recipe, student: SpeechModel, cluster: Cluster
+) -> Teacher:
+    """`blueprint` is the teacher's: by default, the backbone that the student started from."""
     if cluster.pairs:
-        return RemoteTeacher(open_teacher(recipe, blueprint), cluster)
-    return LocalTeacher(student if recipe.teaches_itself else build(recipe, blueprint, cluster), cluster)
-
-
-def send_bytes(cluster: Cluster, message: bytes, peer: int) -> None:
-    cluster.send(torch.tensor([len(message)]), peer)
-    if message:
-        cluster.send(torch.frombuffer(bytearray(message), dtype=torch.uint8), peer)
-
-
-def receive_bytes(cluster: Cluster, peer: int) -> bytes:
-    size = int(cluster.receive((1,), torch.long, peer))
-    return cluster.receive((size,), torch.uint8, peer).cpu().numpy().tobytes()
-
-
-def write_views(views: list[Layout]) -> bytes:
-    """Text views as JSON. They hold no sound, but may hold pictures: a slot becomes [picture number, place, size]."""
-    pictures: list = list(dict.fromkeys(t.media for view in views for t in view.tokens if isinstance(t, Slot)))
-    files = [p.source.read_bytes() if isinstance(p.source, Path) else p.source for p in pictures]
-    layouts = [
-        vars(view) | {"tokens": [[pictures.index(t.media), *t[1:]] if isinstance(t, Slot) else t for t in view.tokens]}
-        for view in views
-    ]
-    return json.dumps([layouts, [base64.b64encode(file).decode() for file in files]]).encode()
-
-
-def read_views(message: bytes) -> list[Layout]:
-    layouts, files = json.loads(message)
-    pictures = [Picture(base64.b64decode(file)) for file in files]
-    return [
-        replace(Layout(**view), tokens=[Slot(pictures[t[0]], *t[1:]) if type(t) is list else t for t in view["tokens"]])
-        for view in layouts
-    ]
+        return RemoteTeacher(blueprint, cluster)
+    if not recipe.distils:  # every text view is empty, so this one never runs
+        return LocalTeacher(student)
+    if recipe.teaches_itself:  # in stage one the student's decoder is frozen, and needs no copy
+        return LocalTeacher(student, sharded=cluster.group is not None)
+    return LocalTeacher(build(blueprint, recipe, cluster))

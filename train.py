@@ -1,20 +1,22 @@
-"""One training loop, for both stages, on a laptop or a cluster (Apriel Voice, 4 and 7).
+"""One training loop for both stages, on a laptop or a cluster (Apriel Voice, 4 and 7).
 
-Stage one trains the projector, so that a frozen decoder can read speech. Stage two trains the decoder as well, on
-tasks, while a frozen copy of it holds it to what it knew. They differ only in their recipes. Each step minimises
+Stage one trains the projector, so that a frozen decoder can read speech. Stage two trains the
+decoder as well, while a frozen copy of it, the teacher, holds it to what it knew. The two differ
+only in their recipes. Each step minimises
 
-    sum over supervised tokens of (ce * cross-entropy + kl * KL(teacher || student)) / number of supervised tokens
+    sum over supervised tokens of (ce * cross-entropy + kl * KL(teacher || student))
+    --------------------------------------------------------------------------------
+                            number of supervised tokens
 
-where `ce` and `kl` belong to the token's source, and the number is counted over all packs of all students. So the
-update does not depend on how the packs are dealt out. Start reading at `loop`.
+where `ce` and `kl` belong to the token's source. The number is counted over all packs of all
+students, so the update does not depend on how the packs are dealt out.
 
-Shapes: N supervised rows of a pack, D decoder width.
+Under torchrun, each process is a student or a teacher. The students share one model through FSDP:
+each keeps a slice of every weight. A `Cluster` is a process's place among the others, and
+`cluster.sum` adds up a value over the students. One process is a cluster of one student.
+
+Shapes: N supervised rows of a pack, M of them that are distilled, D decoder width.
 """
-
-if __name__ == "__main__":
-    import flags
-
-    flags.check("train")
 
 import math
 from contextlib import closing
@@ -23,135 +25,197 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import checkpoint
-import metrics
-import parallel
-import plan
-import store
-from chat import Chat
-from config import InputError, cli, located
 from data import Batch, Mixture, Pack, batches
-from losses import mixture_loss
-from model import SpeechModel
-from optimizer import Optimizer
-from parallel import Cluster
-from parts import assemble
-from recipe import Recipe, read_recipe, read_tools
-from teacher import Teacher, hire, teach
-from timing import now
-from voila import VOILA, VoilaModel
-from voila_chat import VoilaChat
+from losses import mixture_loss, plain_mixture_loss
+from model import Blueprint, SpeechModel, save
+from support.formats.config import InputError, cli, located
+from support.formats.weights import local
+from support.layers.hardware import hardware
+from support.training import checkpoint, metrics, parallel, plan
+from support.training.muon import Muon
+from support.training.parallel import Cluster
+from support.training.recipe import Recipe, model_type, read_recipe
+from teacher import Lookahead, Teacher, make_teacher, run_teacher
+
+
+def schedule(step: int, recipe: Recipe) -> float:
+    """The share of the peak learning rate at step 1, 2, ...: a linear rise, then half a cosine."""
+    warmup_steps = recipe.warmup * recipe.steps
+    if step <= warmup_steps:
+        return step / warmup_steps
+    progress = (step - warmup_steps) / (recipe.steps - warmup_steps)
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    return recipe.final_rate + (1 - recipe.final_rate) * cosine
+
+
+def make_optimizers(
+    model: SpeechModel, recipe: Recipe, dtype: torch.dtype
+) -> list[torch.optim.Optimizer]:
+    """AdamW, as in the paper. With `muon`, the layers' matrices go to Muon instead (ours)."""
+    matrices, projector, rest = [], [], []
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if name.startswith("projector."):
+            projector.append(parameter)
+        elif recipe.muon and ".layers." in name and parameter.ndim == 2:
+            matrices.append(parameter)
+        else:
+            rest.append(parameter)
+
+    optimizers: list[torch.optim.Optimizer] = []
+    if matrices:
+        optimizers.append(Muon([{"params": matrices, "peak": recipe.learning_rate}], dtype))
+    groups = [
+        {"params": rest, "peak": recipe.learning_rate},
+        {"params": projector, "peak": recipe.projector_learning_rate or recipe.learning_rate},
+    ]
+    if groups := [group for group in groups if group["params"]]:
+        optimizers.append(torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True))
+    return optimizers
 
 
 class Student:
-    """The model being trained, with its optimizer. Under torchrun, this rank's slice of both."""
+    """The model being trained, and its optimizers. Under torchrun, this rank's slice of both."""
 
-    def __init__(self, blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster) -> None:
-        self.recipe, self.cluster = recipe, cluster
-        model = recipe.thaw(blueprint.skeleton(), cluster.dtype)
-        if isinstance(model, VoilaModel):
-            model.code_noise = recipe.code_noise
+    def __init__(self, blueprint: Blueprint, recipe: Recipe, cluster: Cluster) -> None:
+        self.recipe = recipe
+        self.cluster = cluster
+        model = blueprint.on_meta()
+        recipe.set_trainable(model, cluster.dtype)  # what learns is fp32, and the rest is frozen
         if cluster.compiles:
-            model.decoder.compile_layers(recipe.pack_tokens)
+            parallel.compile_layers(model.decoder, recipe.pack_tokens)
         if recipe.activation_checkpointing:
             parallel.recompute_layers(model)
         if cluster.group:
             parallel.shard(model, cluster)
-        self.model = blueprint.fill(model, cluster.device)  # only now are weights read, and only this rank's
+        self.model = blueprint.load_weights(model, cluster.device)  # only this rank's slices
+        self.optimizers = make_optimizers(model, recipe, cluster.dtype)
+        self.objective = plain_mixture_loss if recipe.loss == "plain" else mixture_loss
 
-        self.optimizer = Optimizer(model, recipe, cluster.dtype)
+    def loss(
+        self, pack: Pack, teacher_rows: Tensor, teacher: Teacher, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A pack's summed loss times `scale`, and its CE and KL by row. teacher_rows is (M, D)."""
+        device, dtype = self.cluster.device, self.cluster.dtype
+        # The other rows have no KL weight, so their zeros are never read.
+        teacher_hidden = teacher_rows.new_zeros(len(pack.targets), teacher_rows.shape[1])  # (N, D)
+        teacher_hidden[pack.distilled.to(device)] = teacher_rows
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            hidden = self.model(pack.audio_view).to(dtype)  # (N, D)
+            return self.model.loss(
+                self.objective,
+                hidden,
+                pack.targets.to(device),
+                ce_weight=scale * pack.ce_weight.to(device),
+                kl_weight=scale * pack.kl_weight.to(device),
+                teacher_hidden=teacher_hidden,
+                teacher_head=teacher.head,
+            )
 
-    def loss(self, pack: Pack, teacher: Teacher, answer: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-        """A pack's summed loss times `scale`, and its CE and KL by row. `answer` has only the distilled rows."""
-        model, dtype, view = self.model, self.cluster.dtype, pack.audio_view
-        coefficients = torch.tensor([(source.ce, source.kl) for source in self.recipe.sources], device=model.device)
-        ce_weight, kl_weight = scale * coefficients[model.tensor(pack.sources)].T
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            hidden = model(view.tokens, view.positions, view.ends)[model.tensor(view.rows)].to(dtype)  # (N, D)
-            if isinstance(model, VoilaModel):
-                return model.loss(hidden, pack.targets, ce_weight)
-        teacher_hidden = answer.new_zeros(len(hidden), answer.shape[1])
-        teacher_hidden[kl_weight > 0] = answer
-        head, targets, softcap = model.decoder.head, model.tensor(pack.targets), model.decoder.config.softcap
-        return mixture_loss(hidden, head, targets, ce_weight, kl_weight, teacher_hidden, teacher.head, softcap)
-
-    def backward(self, batch: Batch, teacher: Teacher, answers: list[Tensor]) -> tuple[float, Tensor]:
-        """Add up the gradient, one pack at a time. Returns the step's loss, and this rank's sums by source."""
-        cluster, losses, tallies = self.cluster, [], []
-        count = float(cluster.sum(sum(len(pack.targets) for pack in batch.packs)))
-        for pack, answer in zip(batch.packs, answers):
-            # FSDP averages the students' gradients, and we want their sum.
-            loss, ce, kl = self.loss(pack, teacher, answer, scale=cluster.students / count)
+    def backward(
+        self, batch: Batch, teacher_rows: list[Tensor], teacher: Teacher
+    ) -> tuple[float, Tensor]:
+        """Add up the gradient, a pack at a time. Returns the step's loss, and sums for the log."""
+        cluster = self.cluster
+        supervised_tokens = float(cluster.sum(sum(len(pack.targets) for pack in batch.packs)))
+        # FSDP averages the students' gradients, and we want their sum.
+        scale = cluster.students / supervised_tokens
+        total, tallies = 0.0, []
+        for pack, rows in zip(batch.packs, teacher_rows):
+            loss, ce, kl = self.loss(pack, rows, teacher, scale)
             loss.backward()
-            losses.append(loss.item())
-            tallies.append(metrics.tally(pack, ce, kl, len(self.recipe.sources)))
-        return float(cluster.sum(sum(losses))) / cluster.students, torch.stack(tallies).sum(0)
+            total += loss.item()
+            tallies.append(metrics.tally(pack, ce, kl))
+        return float(cluster.sum(total)) / cluster.students, torch.stack(tallies).sum(0)
+
+    def clip_gradient(self) -> float:
+        """Shorten the gradient to `clip_norm` at most, and return the norm that it had."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        slices = [local(p.grad) for group in groups for p in group["params"] if p.grad is not None]
+        squared = torch.nn.utils.get_total_norm(slices).double() ** 2  # of this rank's slices
+        norm = math.sqrt(self.cluster.sum(squared))
+        if norm > self.recipe.clip_norm:
+            torch._foreach_mul_(slices, self.recipe.clip_norm / norm)
+        return norm
+
+    def update(self, step: int) -> float:
+        """Returns the decoder's learning rate, or the projector's if only that learns."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = schedule(step, self.recipe) * group["peak"]
+            optimizer.step()
+            optimizer.zero_grad()
+        return self.optimizers[0].param_groups[0]["lr"]
 
 
-def loop(student: Student, teacher: Teacher, mixture: Mixture, out: Path) -> str | None:
-    """Train from the latest checkpoint to the last step. If the run must end sooner, every student returns why."""
-    model, optimizer, recipe, cluster = student.model, student.optimizer, student.recipe, student.cluster
-    start, lanes = checkpoint.resume(out, model, optimizer, cluster)
+def loop(student: Student, lookahead: Lookahead, start: int, out: Path) -> str | None:
+    """Train from step `start` to the last. If the run must end sooner, returns the reason."""
+    model, recipe, cluster = student.model, student.recipe, student.cluster
+    if reason := cluster.stop_reason(lookahead.upcoming.error):
+        return reason
     with closing(metrics.Log(out, recipe, model, cluster, start)) as log:
-        stream = batches(mixture, lanes, cluster.student, cluster.students)
-        batch = next(stream)
-        if trouble := cluster.trouble(batch.error):
-            return trouble
-        teacher.ask(batch)
-
         for step in range(start + 1, recipe.steps + 1):
-            upcoming, arrived = next(stream), now()
-            answers = teacher.collect()  # for this batch
-            teacher.ask(upcoming)  # it reads the next one while we train on this one
-            waited = now() - arrived
-
-            loss, tally = student.backward(batch, teacher, answers)
-            norm = optimizer.clip(cluster)
+            batch, teacher_rows, waited = lookahead.next()
+            loss, tally = student.backward(batch, teacher_rows, lookahead.teacher)
+            norm = student.clip_gradient()
             if not math.isfinite(loss + norm):
                 return (
-                    f"step {step}: the loss ({loss:.3g}) or its gradient is not finite. The update was not applied, "
-                    "and the last checkpoint is untouched. Try a lower learning_rate, with a new --out"
+                    f"step {step}: the loss ({loss:.3g}) or its gradient is not finite. The update "
+                    "was not applied, and the last checkpoint is untouched. Try a lower "
+                    "learning_rate, with a new --out"
                 )
-            rate = optimizer.update(step)
+            rate = student.update(step)
             log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
 
-            trouble = cluster.trouble(upcoming.error)  # a bad row ahead, or a signal to stop
-            if step < recipe.steps and (trouble or step % recipe.save_every == 0):
-                teacher.drain()
-                checkpoint.save(out, model, optimizer, cluster, step, batch.lanes)
-                if trouble:
-                    return f"{trouble}\nStep {step} is saved in {out}, and the same command continues from there."
-            batch = upcoming
+            # A bad row in the next batch, or a signal, on any student. All must stop together.
+            reason = cluster.stop_reason(lookahead.upcoming.error)
+            if step < recipe.steps and (reason or step % recipe.save_every == 0):
+                lookahead.drain()
+                checkpoint.save(out, model, student.optimizers, cluster, step, batch.shards)
+                if reason:
+                    saved = f"Step {step} is saved in {out}"
+                    return f"{reason}\n{saved}, and the same command continues from there."
     return None
 
 
-def standardise(model: SpeechModel, mixture: Mixture) -> None:
-    """Fit the encoder's output scale to the first clips of each source. Every rank takes the same clips."""
-    conversations = [mixture.conversation(source, draw) for source in range(len(mixture.sources)) for draw in range(32)]
-    clips = [(c.where, part["clip"]) for c in conversations for part in c.parts("audio")]
+def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
+    """Fit it to at most 64 of the sources' first clips. Every rank takes the same ones."""
+    clips = []
+    for source in range(len(mixture.sources)):
+        for draw in range(32):
+            conversation = mixture.conversation(source, draw)
+            clips += [(conversation.where, part["clip"]) for part in conversation.parts("audio")]
     waveforms = []
     for where, clip in clips[:: len(clips) // 64 + 1]:
         with located(where):
             waveforms.append(model.waveform(clip))
     if waveforms:
-        model.encoder.standardise(waveforms)
+        model.encoder.fit_norm(waveforms)
 
 
-def study(blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:
-    """A student rank's whole life: get ready, loop, and write the model. Returns what `loop` does."""
-    tools = read_tools(Path(recipe.tools)) if recipe.tools else None
+def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:
+    """A student rank's whole job: get ready, loop, and save the model. Returns what `loop` does."""
+    # The inputs are opened before the weights, which may take minutes to load.
+    tools = recipe.read_tools()
+    mixture = recipe.mixture(blueprint.on_meta())
+    teacher_blueprint = recipe.teacher_blueprint(blueprint)
+
     student = Student(blueprint, recipe, cluster)
-    chat = VoilaChat(student.model) if isinstance(student.model, VoilaModel) else Chat(student.model)
-    mixture = Mixture(recipe.sources, chat, recipe.seed, recipe.pack_tokens, recipe.packs_per_step)
-    if recipe.model.encoder and not checkpoint.saved(out):
-        standardise(student.model, mixture)
-    teacher = hire(recipe, blueprint, student.model, cluster)
-    with cluster.deferring_signals():
-        trouble = loop(student, teacher, mixture, out)
-        teacher.dismiss()
-        if trouble:
-            return trouble
-        store.save(student.model, out / "model" if cluster.rank == 0 else None, tools)
+    model = student.model
+    teacher = make_teacher(teacher_blueprint, recipe, model, cluster)
+    start, shards = checkpoint.resume(out, model, student.optimizers, cluster)
+    if start == 0 and recipe.model.encoder and recipe.model.fit_encoder_norm:
+        fit_encoder_norm(model, mixture)
+
+    with cluster.deferring_signals():  # SIGTERM and Ctrl-C let the step end and be saved
+        stream = batches(mixture, model, shards, cluster.student, cluster.students)
+        lookahead = Lookahead(teacher, stream)
+        reason = loop(student, lookahead, start, out)
+        lookahead.close()
+        if reason:
+            return reason
+        save(model, out / "model" if cluster.rank == 0 else None, tools)
     if cluster.rank == 0:
         checkpoint.remove(checkpoint.saved(out))
         metrics.report(out)
@@ -159,19 +223,19 @@ def study(blueprint: store.Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
 
 
 def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
-    """Leave a trained model in out/model, or raise InputError."""
+    """Leave a trained model in out/model, or raise InputError. Every rank starts here."""
     recipe.check_teachers(teachers)
-    with parallel.join(*store.hardware(recipe.precision), teachers) as cluster, checkpoint.claim(out, recipe, cluster):
+    metrics.check_installed(recipe)
+    device, dtype = hardware(recipe.precision)
+    with parallel.join(device, dtype, teachers) as cluster, checkpoint.claim(out, recipe, cluster):
         if (out / "model").exists():
             return print(f"{out} is finished already")
-        blueprint = assemble(recipe.model, recipe.seed)
-        if blueprint.config["model_type"] == VOILA and recipe.distils:
-            raise InputError("a text teacher cannot predict codes, so a Voila recipe's sources take no kl")
+        blueprint = recipe.blueprint()
         if cluster.is_teacher:
-            return teach(recipe, blueprint, cluster)
-        trouble = study(blueprint, recipe, cluster, out)
-    if trouble:
-        raise InputError(trouble)
+            return run_teacher(recipe.teacher_blueprint(blueprint), recipe, cluster)
+        reason = run_student(blueprint, recipe, cluster, out)
+    if reason:
+        raise InputError(reason)
 
 
 def main(
@@ -186,28 +250,34 @@ def main(
     gpu_gib: float = 80,
     mfu: float = 0.1,
 ) -> None:
-    """Train what a recipe describes. The same command again resumes. For several processes, start it with torchrun.
+    """Train what a recipe describes, alone or under torchrun. The same command again resumes.
 
     Args:
         recipe: A TOML file, such as recipes/toy.toml.
         out: The run's folder. The result is OUT/model.
         steps: The length of the run and of its schedule, in place of the recipe's.
-        teachers: How many ranks of each node are teachers. With 0, each student runs the teacher itself.
-        dry_run: Only estimate the memory and the time, on the machines that the next flags describe.
+        teachers: How many ranks of each node are teachers. With 0, each student runs its own.
+        dry_run: Only estimate the memory and the time, on the machines that the next flags give.
         nodes: For a dry run: how many nodes.
         gpus: For a dry run: the GPUs of each node, teachers included.
         gpu_gib: For a dry run: the memory of each GPU.
         mfu: For a dry run: the share of an H100's peak that each GPU reaches.
     """
+    kind: type[Recipe] = Recipe
+    if model_type(recipe) == "voila":
+        from voila.train import VoilaRecipe
+
+        kind = VoilaRecipe
+    settings = read_recipe(recipe, steps, kind)
     machines = plan.Machines(nodes, gpus, gpu_gib, mfu)
     if dry_run:
-        plan.dry_run(read_recipe(recipe, steps), machines, teachers)
+        plan.dry_run(settings, machines, teachers)
     elif machines != plan.Machines():
-        raise InputError("--nodes, --gpus, --gpu-gib and --mfu are for --dry-run; torchrun lays out a real run")
+        raise InputError("--nodes, --gpus, --gpu-gib and --mfu are for --dry-run only")
     elif out is None:
         raise InputError("name the run's folder with --out, or ask for a --dry-run")
     else:
-        train(read_recipe(recipe, steps), out, teachers)
+        train(settings, out, teachers)
 
 
 if __name__ == "__main__":

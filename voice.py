@@ -9,21 +9,28 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import spoken
-import tts
-from protocol import Format
+from support.server.protocol import Format
+from support.synthesis import spoken, tts
 
 LONGEST_CLAUSE = 200  # characters
 # A full stop counts only once a space has followed it: "98." may yet become "98.6".
-BREAKS = re.compile(r"""[.!?…]["'”’)*]*(?=\s)|(?P<comma>(?<!\d)[,;:])(?=\s)|[。！？]|(?<=\S)(?=[ \t]*\n)""")
-NOT_AN_END = re.compile(rf"(?:\b{spoken.one_of(spoken.ABBREVIATIONS)}|\b[A-Z]\.|(?:^|\n)\s*\d+\.)\Z")
+BREAKS = re.compile(
+    r"""[.!?…]["'”’)*]*(?=\s)|(?P<comma>(?<!\d)[,;:])(?=\s)|[。！？]|(?<=\S)(?=[ \t]*\n)"""
+)
+NOT_AN_END = re.compile(
+    rf"(?:\b{spoken.one_of(spoken.ABBREVIATIONS)}|\b[A-Z]\.|(?:^|\n)\s*\d+\.)\Z"
+)
 
 
 def clause_end(text: str, start: int, finished: bool) -> int:
     """Where the piece of `text` from `start` on ends; `start` itself while it is too soon to tell."""
     limit = start + LONGEST_CLAUSE
     for match in BREAKS.finditer(text, start, limit):
-        if match.end() > start and not (match["comma"] and start) and not NOT_AN_END.search(text[: match.end()]):
+        if (
+            match.end() > start
+            and not (match["comma"] and start)
+            and not NOT_AN_END.search(text[: match.end()])
+        ):
             return match.end()
     if len(text) > limit:
         space = text.rfind(" ", start + 1, limit)
@@ -37,7 +44,9 @@ class Voice:
         self.name, self.threads = name, ThreadPoolExecutor(os.cpu_count(), "voice")
 
     async def say(self, text: str, speed: float, format: Format) -> bytes:
-        return await asyncio.get_running_loop().run_in_executor(self.threads, self.synthesise, text, speed, format)
+        return await asyncio.get_running_loop().run_in_executor(
+            self.threads, self.synthesise, text, speed, format
+        )
 
     def synthesise(self, text: str, speed: float, format: Format) -> bytes:
         words = re.sub(r"[*_`#]", " ", spoken.spell(text.strip()))  # Markdown is for the eye

@@ -5,7 +5,8 @@ import json
 import torch
 import transformers
 
-from decoder import Decoder, DecoderConfig
+from model import Decoder
+from support.layers.architecture import DecoderConfig
 
 FAMILIES = ["llama", "qwen3", "gemma4"]
 WINDOW = 7

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -12,15 +13,17 @@ import pydantic
 import torch
 from openai.types.realtime import RealtimeServerEvent
 
-import tts
-from engine import Engine
-from model import Slot
-from parts import Parts, assemble
-from protocol import PCM
-from response import Assistant
+from model import assemble
 from session import Session
+from support.formats.chat import Slot
+from support.formats.released import Parts
+from support.server.engine import Engine
+from support.server.protocol import PCM
+from support.server.response import Assistant
+from support.synthesis import tts
 from voice import Voice
 
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 EVENT = pydantic.TypeAdapter(RealtimeServerEvent)
 TIMER = {
     "type": "function",

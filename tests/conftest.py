@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from parts import assemble
+from model import assemble
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,6 +26,6 @@ def shared():
 @pytest.fixture
 def toy():
     """The tiny random model of recipes/toy.toml, in fp32 on the CPU."""
-    from recipe import read_recipe
+    from support.training.recipe import read_recipe
 
     return assemble(read_recipe(ROOT / "recipes/toy.toml").model, 0).build(torch.device("cpu"), torch.float32)

@@ -19,15 +19,14 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import checkpoint
-import metrics
 import teacher
 import train
-import weights
-from config import InputError, build
 from data import POOL, Mixture
-from optimizer import Optimizer
-from recipe import Recipe, read_recipe
+from support.formats import weights
+from support.formats.config import InputError, build
+from support.training import checkpoint, metrics
+from support.training.recipe import Recipe, read_recipe
+from voila.train import VoilaRecipe
 
 ROOT = Path(__file__).parents[1]
 
@@ -65,9 +64,9 @@ def write_chats(path, count, bad=None):
 
 
 def spoil_later(source, recipe):
-    """Break a row that the last lane draws a few packs into the run, and return where it is."""
-    lanes, corpus = recipe.packs_per_step, source.open()
-    where = Mixture([source], None, recipe.seed).conversation(0, (POOL + 30) * lanes - 1).where
+    """Break a row that the last shard draws a few packs into the run, and return where it is."""
+    shards, corpus = recipe.packs_per_step, source.open()
+    where = Mixture([source], None, recipe.seed).conversation(0, (POOL + 30) * shards - 1).where
     write_chats(Path(source.path), len(corpus), bad=int(where.split()[-1]))
     return where
 
@@ -150,7 +149,7 @@ def stop_launcher():
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-PLACES = {"step": (Optimizer, "update"), "read": (teacher, "read"), "save": (checkpoint, "transfer")}
+PLACES = {"step": (train.Student, "update"), "read": (teacher, "read"), "save": (checkpoint, "transfer")}
 HARMS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: signal.raise_signal(signal.SIGTERM),
@@ -188,12 +187,12 @@ def work(recipe, out, teachers, harm, trace):
         if harm and harm[0] == rank:
             stack.enter_context(harming(out, *harm[1:]))
         if trace:
-            for owner, name in (dist.Work, "wait"), (Optimizer, "update"), (checkpoint, "save"):
+            for owner, name in (dist.Work, "wait"), (train.Student, "update"), (checkpoint, "save"):
                 stack.enter_context(after(owner, name, mark(name)))
             stack.enter_context(after(dist.Work, "is_completed", mark("poll")))
             stack.enter_context(Recorder(report["calls"]))
         try:
-            train.train(build(Recipe, recipe), Path(out), teachers)
+            train.train(build(VoilaRecipe if "code_noise" in recipe else Recipe, recipe), Path(out), teachers)
         except InputError as error:
             report["error"] = str(error)
     Path(f"{out}.rank-{rank}").write_text(json.dumps(report))

@@ -3,18 +3,19 @@
 from dataclasses import replace
 from itertools import groupby
 
+import plainly
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
 
-import store
-import toy
 from align import Alignment, Coarse, align, plain
-from config import InputError
 from data import Source
-from parts import assemble
-from recipe import read_recipe
+from model import assemble, load
+from support.formats import toy
+from support.formats.config import InputError
+from support.layers.hardware import hardware
+from support.training.recipe import read_recipe
 
 
 def test_what_cannot_be_heard_is_dropped():
@@ -33,12 +34,14 @@ def test_an_aligned_projector_spells_out_a_word_it_never_heard(tmp_path, monkeyp
     parts = replace(read_recipe(ROOT / "recipes/toy.toml").model, encoder="openai/whisper-tiny", projector_width=128)
     recipe = Alignment(parts, [Source("a", "toy:transcripts")], clips=101, steps=200, learning_rate=5e-3)
     align(recipe, tmp_path / "model")
-    model = store.load(tmp_path / "model", "fp32")
-    cosines = F.normalize(model.hear([toy.beeps("hgfcba")]), dim=-1) @ F.normalize(model.decoder.head, dim=-1).T
+    model = load(tmp_path / "model", "fp32")
+    cosines = (
+        F.normalize(plainly.hear(model, [toy.beeps("hgfcba")]), dim=-1) @ F.normalize(model.decoder.head, dim=-1).T
+    )
     nearest = [token for token, _ in groupby(cosines.argmax(-1).tolist())]
     assert model.tokenizer.decode(nearest).replace(" ", "") == "hgfcba"
     assert cosines.max(-1).values.mean() > 0.7
-    untouched = assemble(parts, recipe.seed).build(*store.hardware())
+    untouched = assemble(parts, recipe.seed).build(*hardware())
     assert torch.equal(model.decoder.head, untouched.decoder.head.float())
 
     align(recipe, tmp_path / "model")  # the same again is no error

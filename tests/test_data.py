@@ -1,49 +1,57 @@
 """Packed equals alone; the mixture follows its weights; and the stream is the same however it is split or resumed."""
 
 import json
-from collections import Counter
+import re
+from functools import partial
 from itertools import islice
 
 import numpy as np
+import plainly
 import pytest
 import torch
 import torch.nn.functional as F
 
-import audio
-import survey
-from augment import disguise
-from chat import Chat, Turn
-from config import InputError
-from data import Example, Lane, Mixture, Source, batches, make_example, make_pack, shuffled
-from packing import Tree
-from toy import ToyCorpus, beeps
+import data
+from data import DataShard, Example, Mixture, Source, Tree, batches, make_example, make_pack
+from model import load, save
+from support.formats import audio, survey
+from support.formats.chat import Chat, Turn
+from support.formats.config import InputError
+from support.formats.corpora import open_corpus
+from support.formats.sampling import shuffled
+from support.formats.toy import ToyCorpus, beeps
+from support.synthesis.augment import augment
 
 SOURCES = [Source("a", "toy:transcripts", 3), Source("b", "toy:calls"), Source("c", "toy:chats", 2, 0, 1, True)]
 
 
+def mixture_of(model, sources, pack_tokens, packs_per_step=1):
+    return Mixture(sources, partial(make_example, Chat(model)), 0, pack_tokens, packs_per_step)
+
+
 def test_a_shared_prefix_is_laid_out_once():
-    layout = Tree([Turn([1, 2, 3, 4, 9], [3, 4]), Turn([7, 9], [1]), Turn([1, 2, 5, 9], [2, 3])]).layout()
-    assert layout.tokens == [1, 2, 3, 4, 5, 7]
-    assert layout.positions == [0, 1, 2, 3, 2, 0]
-    assert layout.ends == [5, 5, 4, 4, 5, 6]
-    assert layout.rows == [2, 3, 5, 1, 4]
+    tree = Tree([Turn([1, 2, 3, 4, 9], [3, 4]), Turn([7, 9], [1]), Turn([1, 2, 5, 9], [2, 3])])
+    tokens, positions, ends, rows = tree.flatten()
+    assert tokens == [1, 2, 3, 4, 5, 7]
+    assert positions == [0, 1, 2, 3, 2, 0]
+    assert ends == [5, 5, 4, 4, 5, 6]
+    assert rows == [2, 3, 5, 1, 4]
 
 
 def test_packed_equals_alone_in_loss_and_gradient(toy):
-    def losses(tokens, positions, ends, rows, targets):
-        logits = toy(tokens, positions, ends)[rows] @ toy.decoder.head.T
-        return F.cross_entropy(logits, torch.tensor(targets), reduction="none")
+    def losses(hidden, targets):
+        return F.cross_entropy(toy.decoder.logits(hidden), torch.as_tensor(targets), reduction="none")
 
-    def plainly(turn):
-        T = len(turn.tokens)
-        return losses(turn.tokens, list(range(T)), [T] * T, [i - 1 for i in turn.supervised], turn.targets)
+    def by_itself(turn):
+        return losses(plainly.hidden(toy, turn.tokens)[[i - 1 for i in turn.supervised]], turn.targets)
 
     parameters = [*toy.projector.requires_grad_().parameters(), *toy.decoder.requires_grad_().parameters()]
     rows = [ToyCorpus(kind)[i] for i in (0, 1, 1) for kind in ("calls", "transcripts", "text", "chats")]
-    pack = make_pack([make_example(Chat(toy), row) for row in rows])
-    packed = losses(*vars(pack.audio_view).values(), pack.targets)
-    alone = torch.cat([plainly(turn) for example in pack.examples for turn in example.audio_view])
-    assert len(pack.audio_view.tokens) < 0.7 * sum(len(example.tree) for example in pack.examples)
+    examples = [make_example(Chat(toy), row) for row in rows]
+    pack = make_pack(toy, SOURCES, examples)
+    packed = losses(toy(pack.audio_view), pack.targets)
+    alone = torch.cat([by_itself(turn) for example in examples for turn in example.audio_view])
+    assert len(pack.audio_view.positions) < 0.7 * sum(len(example.tree) for example in examples)
     torch.testing.assert_close(packed, alone)
     torch.testing.assert_close(*(torch.autograd.grad(loss.mean(), parameters) for loss in (packed, alone)))
 
@@ -61,47 +69,50 @@ def test_shuffling_is_a_permutation(size):
 
 
 def test_sources_are_drawn_by_weight_and_packs_are_full(toy):
-    lane = Lane(Mixture(SOURCES, Chat(toy), 0, 1024, 1), 0)
-    packs = [lane.next_pack() for _ in range(20)]
-    counts = Counter(example.source for pack in packs for example in pack.examples)
-    assert [counts[i] / counts.total() for i in range(3)] == pytest.approx([3 / 6, 1 / 6, 2 / 6], abs=0.05)
-    sizes = [len(pack.audio_view.tokens) for pack in packs]
+    shard = DataShard(mixture_of(toy, SOURCES, 1024), 0)
+    packs = [make_pack(toy, SOURCES, shard.next_examples()) for _ in range(20)]
+    examples = sum(pack.counts[:, 0] for pack in packs)
+    assert (examples / examples.sum()).tolist() == pytest.approx([3 / 6, 1 / 6, 2 / 6], abs=0.05)
+    sizes = [len(pack.audio_view.positions) for pack in packs]
     assert max(sizes) <= 1024 and sum(sizes) / 20 / 1024 >= 0.992
-    assert all(len(pack.text_view.rows) == pack.sources.count(2) for pack in packs)
+    for pack in packs:
+        assert (
+            pack.distilled.tolist()
+            == pack.kl_weight.nonzero()[:, 0].tolist()
+            == (pack.sources == 2).nonzero()[:, 0].tolist()
+        )
+        assert len(pack.text_view.rows) == len(pack.distilled)
 
 
 def contents(batch):
-    """Everything that a batch holds, with each slot replaced by its clip's sound."""
-    return [
-        ([t if isinstance(t, int) else t.media.waveform.sum() for t in pack.audio_view.tokens], pack.targets)
-        for pack in batch.packs
-        if pack.examples
-    ]
+    """What each pack of a batch holds: its ids, its sound and its targets."""
+    packs = [(pack.audio_view.inputs, pack.targets) for pack in batch.packs if len(pack.targets)]
+    return [(x.ids.tolist(), [float(w.sum()) for w in x.clips.data], targets.tolist()) for x, targets in packs]
 
 
 def test_the_stream_is_the_same_on_any_number_of_ranks_and_after_a_resume(toy):
-    mixture = Mixture(SOURCES, Chat(toy), 0, 200, 3)
-    whole = list(islice(batches(mixture, {}, 0, 1), 4))
-    saved = json.loads(json.dumps(whole[1].lanes))
-    first, second = (list(islice(batches(mixture, saved, rank, 2), 2)) for rank in range(2))
+    mixture = mixture_of(toy, SOURCES, 200, 3)
+    whole = list(islice(batches(mixture, toy, {}, 0, 1), 4))
+    saved = json.loads(json.dumps(whole[1].shards))
+    first, second = (list(islice(batches(mixture, toy, saved, rank, 2), 2)) for rank in range(2))
     for expected, a, b in zip(whole[2:], first, second):
         assert len(a.packs) == len(b.packs)
         assert contents(expected) == [contents(a)[0], contents(b)[0], contents(a)[1]]
 
 
 def test_an_epoch_shows_each_example_once(toy):
-    mixture = Mixture(SOURCES[1:2], Chat(toy), 0, 200, 1)
+    mixture = mixture_of(toy, SOURCES[1:2], 200, 1)
     first, second = ([mixture.conversation(0, 101 * epoch + i).where for i in range(101)] for epoch in range(2))
     assert len(set(first)) == 101 and set(first) == set(second) and first != second
 
 
-def test_a_disguise_is_repeatable_and_keeps_the_sound():
+def test_augmentation_is_repeatable_and_keeps_the_sound():
     tone = beeps("dddddd").waveform
     for seed in range(20):
-        heard = disguise(tone, np.random.default_rng(seed))
-        assert np.array_equal(heard, disguise(tone, np.random.default_rng(seed)))
+        heard = augment(tone, np.random.default_rng(seed))
+        assert np.array_equal(heard, augment(tone, np.random.default_rng(seed)))
         assert 1000 < np.abs(np.fft.rfft(heard)).argmax() * audio.RATE / len(heard) < 1400
-        assert np.isfinite(disguise(0 * tone, np.random.default_rng(seed))).all()
+        assert np.isfinite(augment(0 * tone, np.random.default_rng(seed))).all()
 
 
 @pytest.fixture
@@ -132,21 +143,21 @@ def corpus(tmp_path):
     ],
 )
 def test_a_bad_example_is_named_by_its_line(toy, corpus, path, text, cause):
-    mixture = Mixture([Source("a", str(corpus(path, text)), kl=1)], Chat(toy), 0, 100, 1)
+    mixture = mixture_of(toy, [Source("a", str(corpus(path, text)), kl=1)], 100, 1)
     with pytest.raises(InputError, match=f"chats.jsonl, line 2: .*{cause}"):
-        Lane(mixture, 0).next_pack()
+        DataShard(mixture, 0).next_examples()
 
 
 def test_a_tiny_corpus_still_makes_packs(toy, tmp_path):
     row = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
     (tmp_path / "one.jsonl").write_text(json.dumps(row))
-    assert Lane(Mixture([Source("a", str(tmp_path / "one.jsonl"))], Chat(toy), 0, 64, 1), 0).next_pack().targets
+    assert DataShard(mixture_of(toy, [Source("a", str(tmp_path / "one.jsonl"))], 64, 1), 0).next_examples()
 
 
 @pytest.mark.parametrize("path, status, words", [("good.wav", 0, "2 usable rows"), ("missing.wav", 1, "line 2")])
 def test_the_survey_lists_bad_rows(corpus, capsys, path, status, words):
     with pytest.raises(SystemExit) as stop:
-        survey.main(corpus(path))
+        data.main(corpus(path))
     assert stop.value.code == status and words in capsys.readouterr().out
 
 
@@ -155,3 +166,19 @@ def test_the_survey_draws_both_views_with_the_loss_mask(toy):
     word = ToyCorpus("chats")[0].parts("audio")[0]["text"]
     assert f"[Clip: {len(word)} tokens]" in heard and f"user\n{word}<" in read
     assert all(f"assistant\n⟦{word[::-1]}<|im_end|>⟧" in view for view in (heard, read))
+
+
+def test_show_with_a_model_prints_each_tokens_ce_and_kl(toy, corpus, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(data, "load", lambda name: load(name, "fp32"))
+    save(toy, tmp_path / "model")
+    data.main(corpus("good.wav"), show=1, model=str(tmp_path / "model"))
+    header, *lines = capsys.readouterr().out.splitlines()[-4:]
+    assert header.split() == ["target", "CE", "KL", "student's", "likeliest", "teacher's", "likeliest"]
+
+    conversation = open_corpus(corpus("good.wav"))[0]
+    [heard], [read] = (Chat(toy).turns(conversation, text_view) for text_view in (False, True))
+    log_q, log_p = (toy.decoder.logits(plainly.hidden(toy, t.tokens)[-4:-1]).log_softmax(1) for t in (heard, read))
+    for line, target, q, p in zip(lines, heard.targets, log_q, log_p, strict=True):
+        shown, ce, kl, *likeliest = re.split(" {2,}", line)
+        assert [shown, *likeliest] == [repr(toy.tokenizer.decode([int(t)])) for t in (target, q.argmax(), p.argmax())]
+        assert [float(ce), float(kl)] == pytest.approx([-float(q[target]), float(p.exp() @ (p - q))], abs=1e-3)

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from torch.distributed._composable import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from attention import BLOCK, Cached, KVCache, Mask, Packed, Sight
-from config import InputError
-from decoder import Decoder, DecoderConfig
+from model import Decoder
+from support.formats.config import InputError
+from support.layers.architecture import DecoderConfig
+from support.layers.attention import BLOCK, AttentionSpec, Cached, KVCache, Mask, Packed
+from support.training.parallel import compile_layers
 
 families = pytest.mark.parametrize("family", backbones.FAMILIES)
 reference = cache(backbones.reference)
@@ -102,8 +104,8 @@ def test_packed_with_shared_prefixes_equals_alone(family):
 
 def test_a_block_that_sees_many_keys_keeps_no_weights_and_gives_the_same_gradient(monkeypatch):
     def backward(kept_keys):
-        monkeypatch.setattr("attention.KEPT_KEYS", kept_keys)
-        [attend], saved = alone(512).attention([Sight(4, 1, 0.5)]), []
+        monkeypatch.setattr("support.layers.attention.KEPT_KEYS", kept_keys)
+        [attend], saved = alone(512).attention([AttentionSpec(4, 1, 0.5)]), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
             out = attend(*qkv)
         return sum(saved), torch.autograd.grad(out.square().sum(), qkv)
@@ -132,7 +134,7 @@ def test_no_block_in_sight_is_skipped_and_no_mixed_block_goes_unmasked(shape, wi
     positions, ends, _ = (torch.tensor(x) if i < 2 else x for i, x in enumerate(tree(shape)))
     index = torch.arange(len(ends))
     images = torch.where((positions > 100) & (positions < 270), ends, -1)
-    mask = Mask(Sight(16, 1, 1.0, window, two_way_images=window is not None), positions, ends, images)
+    mask = Mask(AttentionSpec(16, 1, 1.0, window, two_way_images=window is not None), positions, ends, images)
     some, every = mask.blocks()
     for i, rows in enumerate(mask.sees(index[:, None], index).split(BLOCK)):
         for j, block in enumerate(rows.split(BLOCK, 1)):
@@ -250,7 +252,7 @@ def test_cuda_equals_cpu_on_packs_of_changing_length_with_an_image(compiled):
     decoder = real_heads()
     fast = copy.deepcopy(decoder).cuda()
     if compiled:
-        fast.compile_layers(1280)
+        compile_layers(fast, 1280)
         for layer in fast.layers:
             checkpoint(layer)
     for last in 77, 301, 150:
@@ -260,7 +262,7 @@ def test_cuda_equals_cpu_on_packs_of_changing_length_with_an_image(compiled):
         embeds, weights = torch.randn(2, len(ends), 48)
         exact = decoder(embeds, Packed(*layout))
         with torch.autocast("cuda", torch.bfloat16):
-            ours = fast(embeds.cuda(), Packed(*(x.cuda() for x in layout)))
+            ours = fast(embeds.cuda(), Packed(*(x.cuda() for x in layout)))[: len(embeds)]
         assert error(ours, exact) < 0.02
         expected = gradients((exact * weights).sum(), decoder.layers)
         for name, gradient in gradients((ours * weights.cuda()).sum(), fast.layers).items():

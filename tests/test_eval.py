@@ -18,24 +18,22 @@ from callers import asynchronous, tiny_model
 from conftest import ROOT
 from PIL import Image
 
-import audio
-import endpoint
 import eval
 import predictions
-import respondents
-import scoring
 import serve
-import store
-from chat import Chat, question
-from config import InputError
-from conversation import parse, transcription
-from corpora import open_corpus
-from engine import Engine
-from parts import Parts, assemble
-from questions import text_of
-from response import Assistant
-from tool_calls import Reply
-from toy import TOOL, ToyCorpus, beeps
+from model import assemble, save
+from support.formats import audio, endpoint
+from support.formats.chat import Chat, question
+from support.formats.config import InputError
+from support.formats.conversation import parse, transcription
+from support.formats.corpora import open_corpus
+from support.formats.released import Parts
+from support.formats.tool_calls import Reply
+from support.formats.toy import TOOL, ToyCorpus, beeps
+from support.scoring import respondents, scoring
+from support.scoring.questions import text_of
+from support.server.engine import Engine
+from support.server.response import Assistant
 from voice import Voice
 
 WORDS = ["a", "ab", "abc", "abcd"]  # the server tells a clip's word by its length, and writes it in capitals
@@ -155,7 +153,7 @@ def test_only_what_has_changed_is_decoded_again(toy, monkeypatch):
         return len(decoded)
 
     monkeypatch.setattr(respondents, "generate", counting)
-    store.save(toy, Path("model"))
+    save(toy, Path("model"))
     assert [count(), count()] == [4, 0]
     audio.write(Path("ab.wav"), beeps("hh").waveform)
     assert count() == 1
@@ -163,7 +161,7 @@ def test_only_what_has_changed_is_decoded_again(toy, monkeypatch):
     assert count() == 1
     toy.decoder.norm.weight[0] += 1
     shutil.rmtree("model")
-    store.save(toy, Path("model"))
+    save(toy, Path("model"))
     assert [count(), count(max_tokens=3)] == [4, 4]
 
 
@@ -295,7 +293,7 @@ async def test_a_model_answers_through_its_server_as_it_does_in_process():
 
 def test_a_saved_model_is_rung_on_a_server_of_its_own(toy, monkeypatch):
     monkeypatch.setattr(serve, "VOICE", "espeak:en-us")
-    store.save(toy, Path("model"))
+    save(toy, Path("model"))
     write(
         [{"messages": [*chat("Ring Ann.")["messages"], {"role": "assistant", "tool_calls": [TOOL]}], "tools": [TOOL]}]
     )
@@ -314,7 +312,7 @@ def test_a_cascade_reads_what_its_recogniser_heard_and_not_the_transcript():
 
 @pytest.mark.slow
 def test_whisper_alone_recognises_librispeech(toy, shared):
-    store.save(toy, Path("model"))
+    save(toy, Path("model"))
     report = run("asr", "model", shared / "speech/LibriSpeech", cascade="openai/whisper-tiny", limit=3)
     assert report["wer"] < 0.25
     sound = open_corpus(shared / "speech/LibriSpeech")[1].parts("audio")[0]["clip"].waveform
@@ -342,10 +340,10 @@ def test_retention_sees_a_change_to_the_vision_tower_only_in_prompts_with_images
     gemma = backbones.config_json(backbones.reference("gemma4", vocab_size=263))
     parts = Parts(encoder=toy.config["audio_config"], decoder=gemma, projector_width=16)
     model = assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
-    store.save(model, Path("before"))
+    save(model, Path("before"))
     for weight in model.vision.parameters():
         weight.neg_()
-    store.save(model, Path("after"))
+    save(model, Path("after"))
     Image.new("RGB", (8, 8), "red").save("red.png")
     write([chat("Hi"), chat([{"type": "image", "path": "red.png"}])])
     report = run("retention", "after", backbone="before", max_tokens=3)
@@ -355,8 +353,8 @@ def test_retention_sees_a_change_to_the_vision_tower_only_in_prompts_with_images
 
 def test_in_memory_scores_equal_the_commands_and_a_bad_row_is_an_error(toy, monkeypatch):
     monkeypatch.setattr(eval, "SHORT_TOKENS", 4)
-    monkeypatch.setattr(store, "load", lambda name: toy)
-    store.save(toy, Path("model"))
+    monkeypatch.setattr("exam.load", lambda name: toy)
+    save(toy, Path("model"))
     scores = eval.evaluate("asr", toy, open_corpus(Path("data.jsonl")))
     assert scores.items() <= run("asr", "model").items() and {"examples", "wer", "exact"} < scores.keys()
     assert eval.evaluate("tools", toy, [ToyCorpus("calls")[0]])["accuracy"] == 0

@@ -7,10 +7,11 @@ import backbones
 import pytest
 import torch
 
-import lockstep
-from attention import Cached, KVCache, Packed
-from fuse import fuse, product
-from lockstep import Lockstep
+import generate
+from generate import Lockstep, fuse
+from model import Causal
+from support.layers.attention import Cached, KVCache
+from support.layers.fuse import product
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -20,7 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("family", backbones.FAMILIES)
 @torch.no_grad()
 def test_lockstep_equals_uncached_as_sequences_end_and_room_runs_out(family, dtype, device, monkeypatch):
-    monkeypatch.setattr(lockstep, "ROOM", 3)
+    monkeypatch.setattr(generate, "SPARE_COLUMNS", 3)
     plain = backbones.decoder_like(backbones.reference(family)).float().requires_grad_(False)
     fast = fuse(SimpleNamespace(decoder=copy.deepcopy(plain).to(device, dtype))).decoder
     starts, steps = [11, 1, 4, 9, 2], [3, 20, 7, 14, 7]
@@ -34,7 +35,7 @@ def test_lockstep_equals_uncached_as_sequences_end_and_room_runs_out(family, dty
             found[i].append(logits.to("cpu", copy=True))
     assert bool(batch.graph) == (device == "cuda" and family != "gemma4")
     for row, start, logits in zip(tokens, starts, found):
-        view = Packed(torch.arange(len(row)), torch.full_like(row, len(row)))
+        view = Causal(torch.arange(len(row)))
         expected = plain.logits(plain(plain.embed(row), view))[start:]
         errors = (torch.stack(logits) - expected).norm(dim=1) / expected.norm(dim=1)
         # In bf16, rounding sends a token to another expert now and then.

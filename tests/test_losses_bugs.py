@@ -17,7 +17,7 @@ from test_losses import CUDA, arguments, evaluate, on_every_path, on_fused_paths
 from torch.utils.flop_counter import FlopCounterMode
 
 import losses
-from timing import peak_bytes
+from benchmarks.timing import peak_bytes
 
 
 def error(got, want):

@@ -1,22 +1,23 @@
-"""The ears equal Whisper's, clips land where their slots are, and a saved model is the same model."""
+"""The encoder equals Whisper's, clips land where their slots are, and a saved model is the same model."""
 
 import json
 
 import backbones
 import numpy as np
+import plainly
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import audio
-import store
-import weights
-from audio import RATE, Clip
-from config import InputError
-from parts import Parts, assemble
+from model import assemble, load, save
+from model import main as save_backbone
 from projector import Projector
-from tokenizer import byte_tokenizer
+from support.formats import audio, weights
+from support.formats.audio import RATE, Clip
+from support.formats.config import InputError
+from support.formats.released import Parts
+from support.formats.tokenizer import byte_tokenizer
 
 CPU = torch.device("cpu")
 WHISPER = "openai/whisper-tiny"
@@ -61,19 +62,21 @@ def test_the_papers_projector_has_47_7_million_parameters(ln_mid, count):
 @pytest.mark.parametrize("seconds, tokens", [(0.001, 1), (0.16, 1), (0.17, 2), (8, 50), (30.005, 188), (61, 383)])
 def test_a_clip_fills_exactly_its_slots(toy, seconds, tokens):
     clip = Clip(sound(seconds))
-    assert len(toy.slots(clip)) == len(toy.hear([clip])) == tokens
+    assert len(toy.slots(clip)) == len(plainly.hear(toy, [clip])) == tokens
 
 
 def test_a_clip_gives_the_same_tokens_alone_and_in_a_batch(toy):
     clips = [Clip(sound(seconds, i) * 10**-i) for i, seconds in enumerate([0.7, 31, 0.05, 2.2])]
-    torch.testing.assert_close(toy.hear(clips), torch.cat([toy.hear([clip]) for clip in clips]))
+    torch.testing.assert_close(plainly.hear(toy, clips), torch.cat([plainly.hear(toy, [clip]) for clip in clips]))
 
 
 def test_clips_take_their_places_among_the_words(toy):
     a, b = Clip(sound(0.5)), Clip(sound(0.3, 1))
-    words = toy.decoder.embed(torch.tensor([[5], [6], [7]]))
-    expected = torch.cat([words[0], toy.hear([a]), words[1], toy.hear([b]), toy.hear([a]), words[2]])
-    torch.testing.assert_close(toy.embed([5, *toy.slots(a), 6, *toy.slots(b), *toy.slots(a), 7]), expected)
+    words = toy.decoder.embed(torch.tensor([5, 6, 7]))[:, None]
+    expected = torch.cat(
+        [words[0], plainly.hear(toy, [a]), words[1], plainly.hear(toy, [b]), plainly.hear(toy, [a]), words[2]]
+    )
+    torch.testing.assert_close(toy.embed(toy.inputs([5, *toy.slots(a), 6, *toy.slots(b), *toy.slots(a), 7])), expected)
 
 
 def test_short_clips_get_the_released_models_lead_in(toy):
@@ -87,9 +90,9 @@ def test_trimming_undoes_silence_and_volume():
     assert np.isfinite(audio.trim(np.zeros(5, np.float32))).all()
 
 
-def test_standardising_makes_every_channel_alike(toy):
+def test_fitting_the_norm_makes_every_channel_alike(toy):
     waveforms = [torch.from_numpy(sound(1, seed)) for seed in range(3)]
-    toy.encoder.standardise(waveforms)
+    toy.encoder.fit_norm(waveforms)
     std, mean = torch.std_mean(torch.cat(toy.encoder(waveforms)), 0)
     assert mean.abs().max() < 1e-3 and (std - 1).abs().max() < 1e-3
 
@@ -105,15 +108,15 @@ def with_backbone(family, folder):
 def test_a_saved_model_has_the_released_layout_and_loads_back(family, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
     model, theirs = with_backbone(family, tmp_path / "backbone")
-    store.save(model, tmp_path / "model")
+    save(model, tmp_path / "model")
     files = json.loads((tmp_path / "model/model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(files.values())) > 1
     assert {name.split(".")[0] for name in files} == {"audio_tower", "multi_modal_projector", "language_model"}
     original = weights.open_tensors(tmp_path / "backbone")
     assert {name for name in files if name.startswith("language")} == {f"language_model.{name}" for name in original}
-    torch.testing.assert_close(store.load(tmp_path / "model", "fp32").cpu().state_dict(), model.state_dict())
+    torch.testing.assert_close(load(tmp_path / "model", "fp32").cpu().state_dict(), model.state_dict())
 
-    store.main(str(tmp_path / "model"), tmp_path / "text")
+    save_backbone(str(tmp_path / "model"), tmp_path / "text")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "text")
     torch.testing.assert_close(again.state_dict(), theirs.state_dict())
 
@@ -127,22 +130,41 @@ def test_a_released_folder_may_hold_the_projector_alone(tmp_path):
     config = dict(model_type="aprielvoice", hidden_size=12, projector_ln_mid=True)
     config |= dict(audio_model_id=WHISPER, text_model_id=str(tmp_path / "llama"))
     (tmp_path / "config.json").write_text(json.dumps(config))
-    model = store.load(tmp_path, "fp32").cpu()
+    model = load(tmp_path, "fp32").cpu()
     torch.testing.assert_close(model.projector.state_dict(), projector.state_dict())
-    assert model.hear([Clip(sound(1))]).shape == (25, 48)
+    assert plainly.hear(model, [Clip(sound(1))]).shape == (25, 48)
 
 
 def test_a_damaged_model_is_refused_by_name(toy, tmp_path):
-    store.save(toy, tmp_path / "model")
+    save(toy, tmp_path / "model")
     config, file = tmp_path / "model/config.json", tmp_path / "model/model-00001.safetensors"
     with pytest.raises(InputError, match="exists already"):
-        store.save(toy, tmp_path / "model")
+        save(toy, tmp_path / "model")
     save_file({k: v.clone() for k, v in load_file(file).items() if "linear_2" not in k}, file)
     with pytest.raises(InputError, match="no tensor multi_modal_projector.linear_2"):
-        store.load(tmp_path / "model")
+        load(tmp_path / "model")
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(InputError, match="model-00001.safetensors is damaged"):
-        store.load(tmp_path / "model")
+        load(tmp_path / "model")
     config.write_text(json.dumps(toy.config | {"format_version": 99}))
     with pytest.raises(InputError, match="newer nanovoice"):
-        store.load(tmp_path / "model")
+        load(tmp_path / "model")
+
+
+def test_any_module_added_to_the_projector_gets_its_initial_weights(toy, monkeypatch):
+    class Deeper(Projector):
+        def __init__(self, *sizes):
+            super().__init__(*sizes)
+            self.extra = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))
+            self.gain = torch.nn.Parameter(torch.full((64,), 0.25))
+            self.register_buffer("offset", torch.full((64,), 3.0), persistent=persistent)
+
+    monkeypatch.setattr("model.Projector", Deeper)
+    parts, persistent = Parts(encoder=TINY_ENCODER, decoder=toy.config["text_config"], projector_width=10), True
+    projector = assemble(parts, 0).build(CPU, torch.float32).projector
+    linear, norm = projector.extra
+    assert 0.1 < linear.bias.abs().max() <= 64**-0.5 and 0.1 < linear.weight.abs().max() <= 64**-0.5
+    assert [x.unique().item() for x in (norm.weight, projector.gain, projector.offset)] == [1, 0.25, 3]
+    persistent = False
+    with pytest.raises(InputError, match="projector.offset must be persistent"):
+        assemble(parts, 0)

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-import architecture
-import audio
-import checkpoint
-import config
-import protocol
-import spans
-import tool_calls
-from config import InputError
+from support.formats import audio, config, tool_calls
+from support.formats.config import InputError
+from support.layers import architecture
+from support.server import protocol
+from support.synthesis import spans
+from support.training import checkpoint
 
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
 LLAMA = {"model_type": "llama"} | dict.fromkeys(SIZES, 2)

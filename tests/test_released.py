@@ -12,11 +12,10 @@ import pytest
 import soundfile
 import torch
 
-import encode
 import generate
-import speak
 import synth
 import train
+from voila import encode, speak
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 V1 = Path(__file__).parent / "released" / "v1"

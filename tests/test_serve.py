@@ -34,17 +34,18 @@ from callers import (
 )
 from PIL import Image
 
-import completions
 import serve
-from config import InputError
-from conversation import parse
-from engine import Engine
 from generate import generate
-from parts import Parts, assemble
-from protocol import PCM
-from response import Assistant, Draft
+from model import assemble
 from serve import Gate, serving
 from session import Session
+from support.formats.config import InputError
+from support.formats.conversation import parse
+from support.formats.released import Parts
+from support.server import completions
+from support.server.engine import Engine
+from support.server.protocol import PCM
+from support.server.response import Assistant, Draft
 from voice import Voice
 
 HELLO = [{"role": "user", "content": "Hi."}]

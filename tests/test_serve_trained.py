@@ -10,18 +10,18 @@ import openai
 import pytest
 from callers import EVENT, asynchronous, b64, silence
 
-import audio
-import store
-import tts
-from corpora import open_corpus
-from engine import Engine
 from eval import evaluate
-from fuse import fuse
-from protocol import PCM
-from questions import text_of
-from response import Assistant
-from scoring import recognition
+from generate import fuse
+from model import load
 from serve import CONTEXT_TOKENS, VOICE, Gate, serving
+from support.formats import audio
+from support.formats.corpora import open_corpus
+from support.scoring.questions import text_of
+from support.scoring.scoring import recognition
+from support.server.engine import Engine
+from support.server.protocol import PCM
+from support.server.response import Assistant
+from support.synthesis import tts
 from voice import Voice
 
 pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs SERVE_MODEL: see docs/server.md")
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs S
 
 @pytest.fixture(scope="module")
 def model():
-    return fuse(store.load(os.environ["SERVE_MODEL"]))
+    return fuse(load(os.environ["SERVE_MODEL"]))
 
 
 def served(model):

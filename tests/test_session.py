@@ -23,9 +23,9 @@ from callers import (
     words,
 )
 
-import history
 import session
-from protocol import FORMATS, PCM
+from support.server import history
+from support.server.protocol import FORMATS, PCM
 
 TEXT = {"output_modalities": ["text"]}
 

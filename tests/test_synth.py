@@ -13,19 +13,16 @@ import numpy as np
 import pytest
 import soundfile
 
-import audio
-import endpoint
 import export
-import fidelity
-import spans
-import store
 import synth
-import tts
-from config import InputError
-from continuation import CONTINUE
-from conversation import parse, transcription
-from corpora import open_corpus
 from generate import generate
+from model import load, save
+from support.formats import audio, endpoint
+from support.formats.config import InputError
+from support.formats.conversation import parse, transcription
+from support.formats.corpora import open_corpus
+from support.synthesis import fidelity, spans, tts
+from support.synthesis.continuation import CONTINUE
 from synth import Steps, synthesise
 
 ROOT = Path(__file__).parents[1]
@@ -223,7 +220,7 @@ def test_a_folder_is_never_shared_by_two_inputs_or_two_runs(tmp_path):
 
 
 def test_the_backbone_continues_transcripts_and_answers_open_chats(tmp_path, toy):
-    store.save(toy, tmp_path / "model")
+    save(toy, tmp_path / "model")
     audio.write(tmp_path / "a.flac", tts.speak("Once upon a time", "espeak:en"))
     recorded = transcription(audio.Clip(tmp_path / "a.flac", 0.25, 0.5), "upon")
     asked = parse({"messages": [{"role": "user", "content": "Why?"}]}, None, "")
@@ -236,4 +233,4 @@ def test_the_backbone_continues_transcripts_and_answers_open_chats(tmp_path, toy
     targets = [text_view(conversation)[1]["content"] for conversation in results]
     for conversation in results:
         conversation.messages.pop()
-    assert targets == [reply.content for reply in generate(store.load(tmp_path / "model"), results, text_view=True)]
+    assert targets == [reply.content for reply in generate(load(tmp_path / "model"), results, text_view=True)]

@@ -7,6 +7,7 @@ import signal
 from dataclasses import replace
 from unittest.mock import patch
 
+import plainly
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,17 +26,17 @@ from runs import (
     write_chats,
 )
 
-import checkpoint
-import parallel
-import plan
-import store
 import train
-from chat import Chat
-from config import InputError
-from data import Mixture, Source, batches
-from optimizer import Muon, Optimizer, schedule
-from parts import Parts, assemble
-from recipe import read_recipe
+from data import DataShard, Source
+from model import Blueprint, assemble, load
+from support.formats.config import InputError
+from support.formats.released import Parts
+from support.formats.toy import beeps
+from support.layers.hardware import hardware
+from support.training import checkpoint, parallel, plan
+from support.training.muon import Muon
+from support.training.recipe import read_recipe
+from train import schedule
 
 SHORT = toy(steps=8, packs_per_step=2, save_every=2)
 
@@ -72,7 +73,8 @@ def test_the_loss_falls_and_the_run_reports_itself(whole):
     assert column(whole, "step") == list(range(1, 9))
     first, *_, last = (sources["transcripts"]["ce"] for sources in column(whole, "sources"))
     assert last < first - 0.5
-    assert min(column(whole, "tokens_per_second") + column(whole, "mfu") + column(whole, "teacher_wait")) > 0
+    assert min(column(whole, "tokens_per_second") + column(whole, "mfu")) > 0
+    assert all(wait < seconds for wait, seconds in zip(column(whole, "teacher_wait"), column(whole, "seconds")))
     seen = sum(row["loss_tokens"] for sources in column(whole, "sources") for row in sources.values())
     assert json.loads((whole / "exposure.json").read_bytes())["(all)"]["loss_tokens"] == seen
     assert (whole / "loss.png").exists() and not checkpoint.saved(whole)
@@ -86,12 +88,11 @@ def test_the_schedule_warms_up_and_decays_to_a_tenth():
 def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
     """The oracle takes each turn alone, unpacked, and divides once. Averaging by pack would give another loss."""
     recipe = toy(model=Parts(str(whole / "model")), steps=1, packs_per_step=4, clip_norm=0.01)
-    student, frozen = (store.load(whole / "model", "fp32") for _ in range(2))
+    student, frozen = (load(whole / "model", "fp32") for _ in range(2))
     parameters = [*student.decoder.requires_grad_().parameters(), *student.projector.requires_grad_().parameters()]
 
     def log_softmax(model, turn):
-        T = len(turn.tokens)
-        hidden = model(turn.tokens, list(range(T)), [T] * T)[[i - 1 for i in turn.supervised]]
+        hidden = plainly.hidden(model, turn.tokens)[[i - 1 for i in turn.supervised]]
         return (hidden @ model.decoder.head.T).log_softmax(-1)
 
     def example_loss(example):
@@ -104,16 +105,20 @@ def test_a_step_is_the_mean_over_all_its_supervised_tokens(whole, tmp_path):
                 total += source.kl * F.kl_div(log_q, log_p, reduction="sum", log_target=True)
         return total
 
-    packs = next(batches(Mixture(recipe.sources, Chat(student), recipe.seed, 256, 4), {}, 0, 1)).packs
-    sums = torch.stack([sum(map(example_loss, pack.examples)) for pack in packs])
-    counts = torch.tensor([len(pack.targets) for pack in packs])
+    packs = [DataShard(recipe.mixture(student), number).next_examples() for number in range(4)]
+    sums = torch.stack([sum(map(example_loss, pack)) for pack in packs])
+    counts = torch.tensor([sum(len(example.targets) for example in pack) for pack in packs])
     loss = sums.sum() / counts.sum()
     assert abs((sums / counts).mean() - loss) > 1e-3
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(parameters, recipe.clip_norm)
 
     ours = []
-    with after(Optimizer, "clip", lambda self, cluster: ours.extend(p.grad for p in self.trained.values())):
+
+    def keep_gradients(student):
+        ours.extend(p.grad for p in student.model.parameters() if p.requires_grad)
+
+    with after(train.Student, "clip_gradient", keep_gradients):
         run(recipe, tmp_path)
     assert column(tmp_path) + column(tmp_path, "grad_norm") == pytest.approx([loss.item(), norm.item()], rel=1e-5)
     torch.testing.assert_close(ours, [p.grad for p in parameters], rtol=1e-3, atol=1e-8)
@@ -127,7 +132,7 @@ def test_stage_two_changes_all_but_the_encoder(whole):
 
 def test_in_stage_one_the_frozen_decoder_is_its_own_teacher(whole, tmp_path):
     recipe = replace(SHORT, model=Parts(str(whole / "model")), train=["projector"], steps=3)
-    with patch.object(store.Blueprint, "build", side_effect=AssertionError("a second decoder was built")):
+    with patch.object(Blueprint, "build", side_effect=AssertionError("a second decoder was built")):
         run(recipe, tmp_path / "shared")
     copied = run(replace(recipe, teacher=str(whole / "model")), tmp_path / "copied")
     assert_identical(tmp_path / "shared", copied)
@@ -159,7 +164,7 @@ def test_resuming_after_kill_9_in_a_step_and_in_a_save_changes_nothing(whole, tm
 
 def test_a_resumed_run_keeps_the_encoder_scale_that_it_began_with(whole, tmp_path):
     stopped(SHORT, tmp_path / "run", 1)
-    with patch.object(train, "standardise", side_effect=AssertionError("the data may have been corrected since")):
+    with patch.object(train, "fit_encoder_norm", side_effect=AssertionError("the data may have been corrected since")):
         assert_identical(run(SHORT, tmp_path / "run"), whole)
 
 
@@ -211,7 +216,7 @@ def test_a_folder_with_other_work_is_left_alone(whole, tmp_path, capsys):
 
 def test_a_folder_takes_one_job_at_a_time(tmp_path):
     with (
-        parallel.join(*store.hardware(), 0) as cluster,
+        parallel.join(*hardware(), 0) as cluster,
         checkpoint.claim(tmp_path, SHORT, cluster),
         pytest.raises(InputError, match="another job"),
     ):
@@ -269,7 +274,9 @@ def shipped(name):
 @pytest.fixture
 def offline(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("weights.fetch", lambda *args: pytest.fail("a dry run of our own recipes went looking"))
+    monkeypatch.setattr(
+        "support.formats.weights.fetch", lambda *args: pytest.fail("a dry run of our own recipes went looking")
+    )
 
 
 @pytest.mark.parametrize(
@@ -305,14 +312,16 @@ def test_the_plan_counts_the_bytes_that_training_holds(tmp_path):
     recipe, held = toy("toy-gemma", steps=1, precision="bf16"), {}
 
     def weigh(student, *args):
-        moments = student.optimizer.moments(0).values()
+        moments = [
+            x for name, x in checkpoint.tensors(student.model, student.optimizers, 0).items() if "exp_avg" in name
+        ]
         held["weights"] = sum(parameter.nbytes for parameter in student.model.parameters())
         held["gradients and AdamW"] = 1.5 * sum(moment.nbytes for moment in moments)
 
     with after(train.Student, "backward", weigh):
         run(recipe, tmp_path)
     for parts in recipe.model, Parts(str(tmp_path / "model")):
-        model = recipe.thaw(plan.skeleton(plan.model_config(parts)), torch.bfloat16)
+        model = recipe.set_trainable(plan.on_meta(plan.model_config(parts)), torch.bfloat16)
         assert held and held.items() <= plan.student_memory(model, recipe, 2, students=1).items()
 
 
@@ -330,3 +339,22 @@ def test_muon_equals_torchs_in_bf16_and_is_close_to_it_in_fp32(shape):
     theirs = trained(lambda groups: torch.optim.Muon(groups, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"))
     torch.testing.assert_close(trained(lambda groups: Muon(groups, torch.bfloat16)), theirs, rtol=0, atol=1e-6)
     assert 0 < (trained(lambda groups: Muon(groups, torch.float32)) - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_a_recipe_can_select_the_plain_loss_and_an_edit_to_it_takes_effect(whole, tmp_path, monkeypatch):
+    plain = replace(SHORT, loss="plain")
+    assert column(run(plain, tmp_path / "plain")) == pytest.approx(column(whole), abs=1e-4)
+
+    def doubled(*args, original=train.plain_mixture_loss, **kwargs):
+        loss, ce, kl = original(*args, **kwargs)
+        return 2 * loss, ce, kl
+
+    monkeypatch.setattr(train, "plain_mixture_loss", doubled)
+    assert column(run(replace(plain, steps=1), tmp_path / "edited")) == pytest.approx([2 * column(whole)[0]])
+
+
+def test_the_stack_factor_and_the_fitting_of_the_norm_are_settings(tmp_path):
+    recipe = replace(SHORT, model=replace(SHORT.model, stack_factor=3, fit_encoder_norm=False), steps=1)
+    assert not any(name.startswith("audio_tower.") for name in changed(run(recipe, tmp_path), recipe))
+    assert len(load(tmp_path / "model").slots(beeps("aaa"))) == 24 // 3
+    assert not shipped("apriel-1").model.fit_encoder_norm

@@ -8,20 +8,21 @@ import torch
 from runs import column, job, launch, reports, run, torchrun, toy
 from voices import noise, toy_recipe
 
-import codec
-import store
-from chat import question
 from data import Source
-from duplex import Call
-from generate import generate
-from toy import ToyCorpus
-from voila_chat import VoilaChat
+from generate import generate, plain_decode
+from model import load
+from support.formats.chat import Chat, question
+from support.formats.toy import ToyCorpus
+from voila import codec
+from voila.duplex import Call
+from voila.model import load as load_voila
+from voila.sequence import VoilaChat
 
 pytestmark = pytest.mark.gpu
 
 
 def on_the_cpu(recipe, out):
-    with patch.object(store, "hardware", return_value=(torch.device("cpu"), torch.float32)):
+    with patch("train.hardware", return_value=(torch.device("cpu"), torch.float32)):
         return column(run(recipe, out))
 
 
@@ -50,15 +51,18 @@ def test_cuda_follows_the_cpu_through_a_resume(name, stage, sharded, tmp_path):
     for out, settings in ("speech", recipe), ("text", text):
         assert column(tmp_path / out) == pytest.approx(on_the_cpu(settings, tmp_path / f"cpu-{out}"), abs=0.08)
 
-    model = store.load(tmp_path / "speech" / "model")
-    [reply] = generate(model, [question(ToyCorpus("transcripts")[0])[0]], max_tokens=4)
-    assert model.device.type == "cuda" and reply.raw
+    model = load(tmp_path / "speech" / "model", "fp32")
+    asked = question(ToyCorpus("transcripts")[0])[0]
+    [reply] = generate(model, [asked], max_tokens=4)
+    assert model.device.type == "cuda"
+    chat = Chat(model.cpu())
+    assert reply == chat.read(plain_decode(model, chat.prompt(asked), 4), has_tools=False)
 
 
 def test_voila_on_cuda_follows_the_cpu_and_takes_a_call(tmp_path):
     recipe = toy_recipe(tmp_path, steps=6, precision="bf16", learning_rate=1e-3, muon=True)
     assert column(run(recipe, tmp_path / "gpu")) == pytest.approx(on_the_cpu(recipe, tmp_path / "cpu"), abs=0.08)
-    chat, sound = VoilaChat(store.load(tmp_path / "gpu/model")), noise(20)
+    chat, sound = VoilaChat(load_voila(tmp_path / "gpu/model")), noise(20)
     here, there = (codec.load(tmp_path / "codec", device) for device in ("cuda", "cpu"))
     assert (here.encode(sound) == there.encode(sound)).float().mean() > 0.9
     call = Call(chat, here, chat.voice("ada"))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tts
-from protocol import PCM
+from support.server.protocol import PCM
+from support.synthesis import tts
 from voice import LONGEST_CLAUSE, Voice, clause_end
 
 

@@ -7,15 +7,13 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-import audio
-import codec
-import store
-import train_codec
 from data import Source
-from parts import Parts, VoilaParts, assemble
-from recipe import Recipe
-from speaker import SpeakerEncoder
-from tables import write_rows
+from model import save
+from support.formats import audio
+from support.formats.tables import write_rows
+from voila import codec, train_codec
+from voila.speaker import SpeakerEncoder
+from voila.train import VoilaParts, VoilaRecipe, VoilaSettings, with_codes
 
 TINY = codec.CodecConfig(2, 16, 32, 2, 8, 7, 16, 8)
 DECODER = {"model_type": "qwen3", "hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -46,12 +44,12 @@ def tiny_parts(folder, decoder=DECODER):
     for name in "ada", "bob":
         (folder / f"voices/{name}.json").write_text(json.dumps(torch.randn(64).tolist()))
     (folder / "words.txt").write_text("Hello there, yes no Say Transcribe")
-    voila = VoilaParts(str(folder / "voices"), str(folder / "codec"), 64, 1, 32, str(folder / "words.txt"))
-    return Parts(decoder=decoder, voila=voila)
+    voila = VoilaSettings(str(folder / "voices"), str(folder / "codec"), 64, 1, 32, str(folder / "words.txt"))
+    return VoilaParts(decoder=decoder, voila=voila)
 
 
 def tiny_voila(folder):
-    store.save(assemble(tiny_parts(folder), 0).build(torch.device("cpu"), torch.float32), folder / "model")
+    save(with_codes(DECODER, tiny_parts(folder).voila, 0).build(torch.device("cpu"), torch.float32), folder / "model")
     return folder / "model"
 
 
@@ -90,7 +88,7 @@ def toy_recipe(folder, **changes):
     sources = [Source(name, str(folder / f"{name}.jsonl")) for name in ("calls", "chats")]
     settings = {"steps": 150, "learning_rate": 1e-2, "pack_tokens": 128, "precision": "fp32", "warmup": 0.1}
     trained = ["decoder", "audio_transformer", "voice_projector"]
-    return Recipe(tiny_parts(folder), sources, train=trained, **settings | changes)
+    return VoilaRecipe(tiny_parts(folder), sources, train=trained, **settings | changes)
 
 
 def write_call(folder, alignments, seconds=4, channels=2):

@@ -1,0 +1,1 @@
+"""What bench.py runs: each file times one part beside its peers."""

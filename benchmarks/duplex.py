@@ -1,0 +1,66 @@
+"""Can a call keep up? Each 80 ms frame must be encoded, answered and decoded before the next has arrived.
+
+The wait for the first sound runs from the caller's last sound to the model's first audible sample. Most of it is the
+silence that the model was taught to wait for. The least that any model could have is one frame and the work on it.
+"""
+
+import random
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from examples import home, voila_data
+from support.formats import audio
+from support.formats.config import InputError
+from support.layers.hardware import now
+from voila import codec
+from voila.codec import FRAME, FRAME_SECONDS
+from voila.duplex import Call
+from voila.speak import Talker
+
+MODEL, PAPER_MS, REQUESTS = "runs/voila/model", 195, 16
+AUDIBLE = 0.02
+
+
+def run() -> list[dict]:
+    if not Path(MODEL).is_dir():
+        raise InputError(f"there is no {MODEL} yet: run `make voila`")
+    talker, rng = Talker(MODEL), random.Random(0)
+    call = Call(talker.chat, talker.coder.codec, talker.voice(None))
+    laps: dict[str, list[float]] = {"listening": [], "speaking": []}
+    waits = []
+    for text, _ in voila_data.exchanges(home.command, REQUESTS, test=True):
+        speech = audio.resample(voila_data.utter(text, rng.choice(voila_data.callers()), rng), audio.RATE, codec.RATE)
+        sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
+        for end in range(FRAME, len(sound) + 1, FRAME):
+            start = now()
+            [beat] = call.hear(sound[end - FRAME : end])
+            audible = np.flatnonzero(np.abs(call.sound(beat)) > AUDIBLE)
+            laps["speaking" if beat.codes else "listening"].append(seconds := now() - start)
+            if len(audible) and not answered and end >= len(speech):
+                waits.append((end + audible[0] - len(speech)) / codec.RATE + seconds)
+            answered |= len(audible) > 0  # an answer that cuts the caller off is not timed
+    if not waits:
+        raise InputError(f"{MODEL} answered none of the requests after their end")
+    rows = []
+    for name, timed in laps.items():
+        mean, worst = statistics.mean(timed), np.quantile(timed, 0.99)
+        row = {"case": f"a frame, {name}", "peer": "floor", "speedup": FRAME_SECONDS / mean, "headline": True}
+        rows.append(row | {"ms": 1000 * mean, "p99_ms": 1000 * worst, "peer_ms": 1000 * FRAME_SECONDS})
+    for case, timed in {
+        f"first audio after the caller's last, in {len(waits)} of {REQUESTS} requests": waits,
+        "the least possible: a frame and its work": [FRAME_SECONDS + seconds for seconds in laps["speaking"]],
+    }.items():
+        ms = 1000 * statistics.median(timed)
+        rows.append(
+            {
+                "case": case,
+                "peer": "Voila's paper",
+                "speedup": PAPER_MS / ms,
+                "headline": False,
+                "ms": ms,
+                "peer_ms": PAPER_MS,
+            }
+        )
+    return rows

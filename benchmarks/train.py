@@ -1,0 +1,202 @@
+"""Examples a second in train.py's own loop, beside the same models and data in a `transformers` loop.
+
+The usual way pads each batch, runs Whisper on 30 s for every clip, and keeps all the logits of both models. The tuned
+peer is handed its encoder's frames, at true length, and batches of similar lengths. Both are handed their tokens
+and sound; ours prepares its own as it goes. Weights are random, at the quickstart's shapes, or on a GPU at those of
+recipes/one-gpu.toml. The floor is the matmuls of our own step, at the rate of a large one.
+
+Shapes: B examples, T tokens, S frames, V vocabulary.
+"""
+
+import copy
+import gc
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import train
+from data import Source, batches
+from model import Blueprint, SpeechModel, assemble
+from support.formats import audio
+from support.formats.audio import RATE, Clip
+from support.formats.chat import Chat, Slot, Turn
+from support.formats.conversation import Conversation, speech_task
+from support.formats.released import SMALL_DECODER, SMALL_ENCODER, Parts
+from support.layers.hardware import hardware, matmul_flops, now
+from support.training import metrics, parallel
+from support.training.plan import part_config
+from support.training.recipe import Recipe
+from teacher import Lookahead, make_teacher
+
+CE, KL = 0.5, 0.5
+CORPUS_ROWS = 1024
+
+
+class Size(NamedTuple):
+    encoder: str | dict
+    decoder: str | dict
+    projector_width: int
+    pack_tokens: int
+    steps: int
+
+
+SIZES = {
+    "cpu": Size(SMALL_ENCODER, SMALL_DECODER, 1024, 1024, 3),
+    "cuda": Size("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B", 4096, 8192, 9),
+}
+
+
+@dataclass
+class Made(Source):
+    """Noise and letters, each of which is a token. Lengths vary threefold around these."""
+
+    system: int = 0
+    seconds: float = 0
+    reply: int = 0
+
+    def open(self) -> list[Conversation]:
+        rng, rows = random.Random(0), []
+
+        def letters(count: float) -> str:
+            return "".join(rng.choices("abcdefgh", k=round(count)))
+
+        system = {"role": "system", "content": [{"type": "text", "text": letters(self.system)}]}
+        for i in range(CORPUS_ROWS):
+            seconds = self.seconds * rng.uniform(0.5, 1.5)
+            clip = Clip(np.random.default_rng(i).random(round(seconds * RATE), np.float32) - 0.5)
+            rows.append(speech_task("", clip, letters(3 * seconds), letters(self.reply * rng.uniform(0.5, 1.5))))
+            rows[-1].messages[:0] = [system] * bool(self.system)
+        return rows
+
+
+CASES = [
+    Made("commands, one system prompt", "", 1, CE, KL, False, 60, 2, 12),
+    Made("long turns", "", 1, CE, KL, False, 0, 12, 60),
+]
+
+
+def ours(blueprint: Blueprint, recipe: Recipe) -> tuple[float, float]:
+    """Examples a second, and FLOPs for each."""
+    with parallel.join(*hardware(), 0) as cluster, tempfile.TemporaryDirectory() as out:
+        student = train.Student(blueprint, recipe, cluster)
+        model = student.model
+        stream = batches(recipe.mixture(model), model, {}, 0, 1)
+        lookahead = Lookahead(make_teacher(blueprint.backbone(), recipe, model, cluster), stream)
+        assert not train.loop(student, lookahead, 0, Path(out))
+        lines = list(metrics.read(Path(out)))[recipe.steps // 3 :]
+    totals = {key: sum(row[key] for line in lines for row in line["sources"].values()) for key in metrics.COLUMNS[:5]}
+    examples, tokens, packed, supervised, seconds = totals.values()
+    forward = [
+        metrics.forward_flops(model.decoder.config, n, supervised, tokens / examples)
+        for n in (packed, packed - 3.25 * seconds)
+    ]
+    listening = 2 * 50 * seconds * sum(parameter.numel() for parameter in model.encoder.layers.parameters())
+    flops = metrics.passes(recipe) * forward[0] + forward[1] + listening
+    return examples / sum(line["seconds"] for line in lines), flops / examples
+
+
+class Peer:
+    def __init__(self, blueprint: Blueprint, recipe: Recipe) -> None:
+        self.device, self.dtype = hardware()
+        self.reference: SpeechModel = blueprint.build(self.device, self.dtype)
+        text = transformers.AutoConfig.for_model(**blueprint.config["text_config"])
+        sound = transformers.WhisperConfig(**blueprint.config["audio_config"])
+        with torch.device(self.device):
+            self.teacher = transformers.AutoModelForCausalLM.from_config(text, dtype=self.dtype).requires_grad_(False)
+            self.whisper = transformers.models.whisper.modeling_whisper.WhisperEncoder(sound).to(self.dtype).eval()
+        self.teacher.model.load_state_dict(self.reference.decoder.state_dict())
+        self.whisper.load_state_dict(self.reference.encoder.state_dict())
+        self.student = copy.deepcopy(self.teacher).float().requires_grad_() if recipe.trains_decoder else self.teacher
+        self.projector = self.reference.projector.float().requires_grad_()
+        self.trained = [p for p in (*self.student.parameters(), *self.projector.parameters()) if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, recipe.learning_rate, fused=True)
+
+    def logits(self, model: Any, turns: list[Turn], sound: Tensor | None) -> Tensor:
+        """Those of the supervised rows, out of all (B, T, V)."""
+        rows = [
+            torch.tensor([-1 if isinstance(token, Slot) else token for token in turn.tokens[:-1]]) for turn in turns
+        ]
+        ids = pad_sequence(rows, batch_first=True).to(self.device)  # padding at the end needs no mask
+        embeds = model.get_input_embeddings()(ids.clamp(min=0))
+        embeds = embeds if sound is None else embeds.masked_scatter(ids[..., None] < 0, sound.to(embeds.dtype))
+        b, t = torch.tensor([(b, i - 1) for b, turn in enumerate(turns) for i in turn.supervised]).T
+        return model(inputs_embeds=embeds, use_cache=False).logits[b, t].float()
+
+    def step(self, heard: list[Turn], read: list[Turn], waveforms: list[Tensor], frames: list[Tensor] | None) -> None:
+        with torch.no_grad():
+            log_p = self.logits(self.teacher, read, None).log_softmax(1)
+            if frames is None:
+                padded = (F.pad(x.to(self.device), (0, 30 * RATE - len(x))) for x in waveforms)
+                mel = torch.stack([audio.log_mel(x, self.whisper.num_mel_bins).T for x in padded])
+                whole = self.whisper(mel.to(self.dtype)).last_hidden_state
+                frames = [x[: sum(self.reference.encoder.lengths(len(w)))] for x, w in zip(whole, waveforms)]
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            log_q = self.logits(self.student, heard, self.projector(frames)).log_softmax(1)
+        targets = torch.tensor([target for turn in heard for target in turn.targets], device=self.device)
+        (
+            CE * F.nll_loss(log_q, targets) + KL * F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+        ).backward()
+        torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def prepare(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> Iterator[tuple]:
+        chat = Chat(self.reference)
+        if tuned:  # evenly spaced stretches of the sorted corpus
+            rows = sorted(rows, key=lambda row: len(chat.turns(row)[0].tokens))
+        for i in range(steps):
+            batch = rows[(2 * i + 1) * (len(rows) - size) // (2 * steps) :][:size]
+            heard, read = ([chat.turns(row, text_view)[0] for row in batch] for text_view in (False, True))
+            waveforms = [self.reference.waveform(row.parts("audio")[0]["clip"]) for row in batch]
+            yield heard, read, waveforms, self.reference.encoder(waveforms) if tuned else None
+
+    def rate(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> float:
+        """With batches of half the size, if these do not fit."""
+        prepared, laps = list(self.prepare(rows, size, steps, tuned)), []
+        with suppress(torch.OutOfMemoryError):
+            for batch in prepared[: 1 + steps // 3] + prepared:
+                start = now()
+                self.step(*batch)
+                laps.append(now() - start)
+            return size / statistics.mean(laps[-steps:])
+        self.optimizer.zero_grad()
+        return self.rate(rows, size // 2, steps, tuned)
+
+
+def run() -> list[dict[str, Any]]:
+    device, dtype = hardware()
+    peak, rows = matmul_flops(device, dtype), []
+    encoder, decoder, projector_width, pack_tokens, steps = SIZES[device.type]
+    parts = Parts(None, part_config(encoder), part_config(decoder), projector_width)
+    blueprint = assemble(parts, 0)
+    for stage in 1, 2:
+        for source in CASES:
+            print(f"timing stage {stage}, {source.name}", file=sys.stderr)
+            recipe = Recipe(parts, [source], steps + 1, 1e-5, ["projector", "decoder"][:stage], pack_tokens=pack_tokens)
+            (rate, flops), peer, corpus = ours(blueprint, recipe), Peer(blueprint, recipe), source.open()
+            size = pack_tokens // 128  # so that its steps have about as many tokens as ours
+            theirs = {
+                "the usual way": peer.rate(corpus, size, steps - 1, False),
+                "tuned": peer.rate(corpus, size, steps, True),
+            }
+            del peer
+            gc.collect()
+            for name, other in (theirs | {"floor": peak / flops}).items():
+                case = {"case": f"stage {stage}, {source.name}", "peer": name, "speedup": rate / other}
+                rows.append(
+                    case | {"headline": name == "the usual way", "examples_per_s": rate, "peer_examples_per_s": other}
+                )
+    return rows

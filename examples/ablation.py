@@ -1,0 +1,141 @@
+"""The ablation that the paper leaves out: what do replay and the teacher each add to stage two (Apriel Voice, 6.2)?
+
+Every run starts from the quickstart's stage-one model and takes the same number of full packs. Only the sources'
+coefficients differ. Each is scored on what it gained, spoken tool calls, and on how far it drifted on text.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from eval import marks
+from examples import quickstart
+from model import load
+from support.formats.config import InputError, cli, difference, replacing
+from support.formats.corpora import open_corpus
+from support.formats.released import SMALL_DECODER
+from support.scoring import intervals
+from support.training.recipe import FREE, Recipe
+from train import train
+
+# (ce, kl) for the speech sources, and for text replay if there is any. The mixture is the quickstart's own recipe.
+ARMS = {"ce": ((1, 0), None), "ce-replay": ((1, 0), (2, 0)), "kl": ((0, 1), (0, 2)), "mixture": None}
+TITLES = {"ce": "CE only", "ce-replay": "CE, CE replay", "kl": "FKL only", "mixture": "CE, FKL replay"}
+
+
+def variant(recipe: Recipe, arm: str) -> Recipe:
+    if not (coefficients := ARMS[arm]):
+        return recipe
+    speech, replay = coefficients
+    pairs = ((source, replay if source.name == "replay" else speech) for source in recipe.sources)
+    return replace(recipe, sources=[replace(source, ce=pair[0], kl=pair[1]) for source, pair in pairs if pair])
+
+
+def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep: Path | None) -> dict[str, list]:
+    """One run's marks, row by row. They are saved, and its model is not, unless it has a place to `keep` it."""
+    path, settings = out.with_suffix(".json"), recipe.identity() | {"human": [*map(str, human)]}
+    if not path.exists():
+        train(recipe, out)
+        model = load(out / "model")
+        tables = marks("retention", model, open_corpus(data / "unseen.jsonl"), load(SMALL_DECODER))
+        tables["accuracy"] = marks("tools", model, open_corpus(data / "test.jsonl"))["accuracy"]
+        if human:
+            rows = (row for corpus in human for row in open_corpus(corpus, "test"))
+            tables["exact"] = marks("asr", model, rows)["exact"]
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps({"settings": settings, "marks": {k: v.tolist() for k, v in tables.items()}}))
+    saved = json.loads(path.read_bytes())
+    if difference(saved["settings"], recipe, free=FREE) or saved["settings"]["human"] != settings["human"]:
+        raise InputError(f"{path} was made with other settings or other --data; choose another --out")
+    if keep and not keep.exists():
+        (out / "model").rename(keep)
+    shutil.rmtree(out / "model", ignore_errors=True)
+    return saved["marks"]
+
+
+def summarise(runs: dict[str, list[dict]]) -> dict[str, dict]:
+    """Intervals over both seeds and rows. All arms get the same draws, so each is paired with CE only."""
+    draws = {
+        arm: {name: intervals.resample(name, np.array([seed[name] for seed in seeds])) for name in seeds[0]}
+        for arm, seeds in runs.items()
+    }
+    for scores in draws.values():
+        scores["accuracy_over_ce"] = scores["accuracy"] - draws["ce"]["accuracy"]
+        scores["kl_over_ce"] = scores["kl"] / draws["ce"]["kl"]
+    return {arm: {name: intervals.estimate(x) for name, x in scores.items()} for arm, scores in draws.items()}
+
+
+def table(report: dict[str, dict]) -> str:
+    columns = {
+        "accuracy": "Spoken tool calls",
+        "accuracy_over_ce": "Minus CE only's",
+        "exact": "Human speech, exact",
+        "kl": "Text KL",
+        "kl_over_ce": "Over CE only's",
+        "agreement": "Text agreement",
+    }
+    names = [name for name in columns if name in report["ce"]]
+    lines = [["Stage two", *map(columns.__getitem__, names)], ["---"] * (1 + len(names))]
+    for arm, scores in report.items():
+        cells = ("{value:.2f} [{interval[0]:.2f}, {interval[1]:.2f}]".format(**scores[name]) for name in names)
+        lines.append([TITLES[arm], *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(report: dict[str, dict], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    labels = {"kl": "KL(backbone || model) on text, nats a token", "agreement": "agreement with the backbone on text"}
+    for axes, (name, label) in zip(figure.subplots(1, 2), labels.items()):
+        for arm, scores in report.items():
+            x, y = scores[name], scores["accuracy"]
+            bars = (np.abs(np.subtract(score["interval"], score["value"]))[:, None] for score in (y, x))
+            axes.errorbar(x["value"], y["value"], *bars, fmt="o", label=TITLES[arm])
+        axes.set(xlabel=label, ylabel="spoken tool calls exactly right")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main(
+    out: Path = Path("runs/ablation"),
+    start: Path = quickstart.OUT,
+    steps: int = 40,
+    seeds: int = 3,
+    data: tuple[Path, ...] = (),
+    scale: float = 1.0,
+) -> None:
+    """Run the quickstart's stage two in four ways, and compare them. The same command again continues.
+
+    Args:
+        out: The folder for report.json, ablation.png, and the first seed's model of the mixture.
+        start: The quickstart's folder. Its data and its stage one are made if they are missing.
+        steps: The length of each run.
+        seeds: How many runs of each kind.
+        data: Corpora of human speech to score recognition on as well.
+        scale: The --scale of that quickstart.
+    """
+    if seeds < 1:
+        raise InputError("--seeds must be 1 or more")
+    recipe = replace(quickstart.recipe_for(Recipe, "quickstart-2.toml", start), steps=steps)
+    quickstart.check_human_speech(data)
+    quickstart.prepare(start, scale)
+    runs: dict[str, list[dict]] = {arm: [] for arm in ARMS}
+    for seed in range(seeds):
+        for arm in ARMS:
+            keep = out / "model" if (arm, seed) == ("mixture", 0) else None
+            settings = replace(variant(recipe, arm), seed=seed)
+            runs[arm].append(measure(settings, out / f"{arm}-{seed}", start / "data", data, keep))
+    report = summarise(runs)
+    (out / "report.json").write_text(json.dumps(report, indent=1))
+    plot(report, out / "ablation.png")
+    print(f"\n{seeds} seed(s) of {steps} steps, with 95% intervals:\n\n{table(report)}")
+    if not data:
+        print("\nNo human speech was given (--data, or DATA= for make), so these scores are synthetic.")
+
+
+if __name__ == "__main__":
+    cli(main)

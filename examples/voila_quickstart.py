@@ -1,0 +1,131 @@
+"""`make voila`: the second paper, small, from sentences to scores.
+
+    voila_data.py -> speaker.py -> encode.py -> train.py -> voila_eval.py
+
+Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
+"""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from examples import home, voila_data
+from examples.quickstart import check_human_speech, keep_to_scale, recipe_for, scaled
+from support.formats import audio
+from support.formats.config import cli
+from support.formats.conversation import SAY
+from support.formats.corpora import open_corpus
+from support.formats.released import SMALL_ENCODER
+from support.scoring import scoring
+from support.scoring.respondents import Recogniser, whisper
+from support.synthesis import spoken
+from train import train
+from voila import codec
+from voila import eval as voila_eval
+from voila.encode import Coder
+from voila.speak import Talker, request
+from voila.speaker import Library
+from voila.train import VoilaRecipe
+from voila.turn_taking import recorded_call
+from voila.word_times import speak_timed
+
+OUT, CALLS = Path("runs/voila"), 50
+
+
+def prepare(out: Path, recipe: VoilaRecipe, coder: Coder, scale: float) -> None:
+    data, library = out / "data", Library(out / "voices")
+    if not (data / "calls.jsonl").exists():  # the last file to be written
+        print("1/5: voicing questions, answers and calls")
+        voila_data.make(data, {name: scaled(count, scale) for name, count in voila_data.COUNTS.items()})
+    if not (library.folder / "encoder.safetensors").exists():
+        print("2/5: learning to tell speakers apart")
+        library.train(data / "speakers.jsonl")
+    for i, name in enumerate(voila_data.VOICES):
+        if name not in library.names():
+            library.add(name, data / f"references/{i}.flac")
+    print("3/5: turning sound into codes")
+    for source in recipe.sources:
+        if not Path(source.path).exists():
+            coder.write(data / f"{source.name}.jsonl", Path(source.path), stereo=source.name == "calls")
+
+
+def unseen_voice(talker: Talker, out: Path, rows: list, recognise: Recogniser) -> dict:
+    """A speaker that neither the model nor the speaker encoder has heard: is the result clear, and is it like her?"""
+    reference, library = out / f"data/references/{len(voila_data.VOICES)}.flac", talker.model.library
+    voice, texts = library.make(reference), [row.parts("audio")[0]["text"] for row in rows]
+    said = [speech.heard for speech in talker.reply((request(SAY + text), voice) for text in texts)]
+    wrong, words = np.sum([scoring.recognition(*pair)["wer"] for pair in zip(texts, recognise(said))], 0)
+    audio.write(sample := out / "samples/unseen-voice.flac", np.concatenate(said))
+    result = np.array(library.make(sample))
+    nearest = max(library.names(), key=lambda name: result @ library.saved(name))
+    cosines = {"cosine_to_reference": result @ voice, "cosine_to_nearest": result @ library.saved(nearest)}
+    return {"wer": wrong / words, "nearest_trained_voice": nearest} | cosines
+
+
+def write_samples(talker: Talker, out: Path) -> None:
+    """An answer in each voice, and a call with the model on the left and a caller on the right."""
+    names = talker.model.library.names()
+    asked = [(request(spoken.spell(home.EXAMPLES[i % 6])), talker.voice(name)) for i, name in enumerate(names)]
+    for name, speech in zip(names, talker.reply(asked)):
+        audio.write(out / f"samples/{name}.flac", speech.waveform, codec.RATE)
+    audio.write(out / "samples/call.flac", recorded_call(talker), codec.RATE)
+
+
+def score(out: Path, human: tuple[Path, ...], recognise: Recogniser, scale: float) -> dict:
+    torch.manual_seed(0)
+    talker, data = Talker(out / "model"), out / "data"
+    questions, readings = (list(open_corpus(data / f"test-{name}.jsonl")) for name in ("questions", "readings"))
+    trained = open_corpus(data / "tts.jsonl")
+    every_answer = [answer for _, answer in voila_data.exchanges(home.practice, 5000)]
+    (out / "samples").mkdir(exist_ok=True)
+    write_samples(talker, out)
+    records = {
+        "asr": voila_eval.recognition(talker, questions),
+        "tts": voila_eval.synthesis(
+            talker, readings, recognise, [trained[-i] for i in range(1, 1 + scaled(240, scale))]
+        ),
+        "answers": voila_eval.answers(talker, questions, recognise, every_answer),
+        "turns": voila_eval.turns(talker, questions, scaled(CALLS, scale)),
+    } | {str(path): voila_eval.recognition(talker, list(open_corpus(path, "test"))) for path in human}
+    (out / "records.json").write_text(json.dumps(records, indent=1))
+    report = {name: voila_eval.summarise(rows) for name, rows in records.items()}
+    return report | {"unseen_voice": unseen_voice(talker, out, readings[:24], recognise)}
+
+
+def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> None:
+    """Train a small Voila model that listens while it speaks. The same command again continues.
+
+    Args:
+        out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
+        data: Corpora of human speech to score recognition on. They are never trained on.
+        scale: Multiplies the data and the steps. 0.01 only shows that every step runs.
+    """
+    start = time.monotonic()
+    first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale, OUT) for n in (1, 2))
+    check_human_speech(data)
+    # Every part is loaded now, so that a broken install fails in seconds.
+    coder, recognise = Coder(), whisper(SMALL_ENCODER, "en")
+    for voice in (voila_data.MAN, voila_data.WOMAN, voila_data.UNSEEN):
+        speak_timed("Hello.", voice, 1.0, codec.RATE)
+    scoring.recognition("Hello.", "Hello.")
+    keep_to_scale(out, scale)
+    prepare(out, first, coder, scale)
+    print("4/5: training, in two stages")
+    train(first, out / "stage1")
+    train(second, out)
+    print("5/5: scoring, on sentences and callers kept out of training")
+    report = score(out, data, recognise, scale)
+    (out / "report.json").write_text(json.dumps(report, indent=1))
+    for task, scores in report.items():
+        print(f"\n{task}", *(f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float)), sep="\n")
+    if not data:
+        print("\nNo human speech was given (--data, or DATA= for make), so all of these scores are synthetic.")
+    print(f"\nListen to {out}/samples, or call it: serve.py {out}/model")
+    print(f"This took {(time.monotonic() - start) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    cli(main)

@@ -1,0 +1,1 @@
+"""What a first reading can skip: the details behind the top-level files, by owner."""

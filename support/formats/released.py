@@ -1,0 +1,169 @@
+"""A model's folder, in the layout of the released Apriel Voice: its config, its tokenizer and its tensors' names.
+
+Reading gives `Files`, with the tensors still on disk. model.py builds the modules.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from support.formats import weights
+from support.formats.config import InputError
+from support.formats.tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
+
+SMALL_ENCODER, SMALL_DECODER = "openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMAT_VERSION = 1
+# What a config.json means by leaving a key out. The last three keys are ours.
+DEFAULTS: dict = {
+    "model_type": "aprielvoice",
+    "hidden_size": 4096,
+    "stack_factor": 8,
+    "norm_init": 0.4,
+    "projector_act": "swiglu",
+    "projector_ln_mid": False,
+    "pad_short_clips": True,
+    "trim_silence": False,
+    "format_version": FORMAT_VERSION,
+}
+Files = tuple[dict, Tokenizer, dict[str, weights.Stored]]  # config, tokenizer, tensors
+
+
+@dataclass
+class Parts:
+    """A recipe's [model]: the `path` of a saved model, or the parts of a new one."""
+
+    path: str | None = None
+    encoder: str | dict | None = None  # a name or a folder; or a config.json as a table, for random weights
+    decoder: str | dict | None = None
+    projector_width: int = 4096
+    pad_short_clips: bool = False  # as the released model does: 3 s of silence before a clip of under 2 s
+    trim_silence: bool = False
+    stack_factor: int = 8  # encoder frames in an audio token
+    fit_encoder_norm: bool = True  # see Encoder.fit_norm
+
+    def __post_init__(self) -> None:
+        if self.path and any(getattr(self, field.name) != field.default for field in fields(self)[1:]):
+            raise InputError("model.path names a saved model, which brings its own settings: remove the others")
+        if not (self.path or self.is_complete()):
+            raise InputError("[model] needs either a path, or an encoder and a decoder, or [model.voila] and a decoder")
+        if self.projector_width < 2 or self.projector_width % 2:
+            raise InputError("model.projector_width must be even and positive: SwiGLU halves it")
+        if self.stack_factor < 1:
+            raise InputError(f"model.stack_factor must be 1 or more, not {self.stack_factor}")
+
+    def is_complete(self) -> bool:
+        return bool(self.encoder and self.decoder)
+
+
+def check_teacher(student: Any, teacher: Any) -> None:
+    """A KL compares two models token by token."""
+    ours, theirs = (
+        (model.tokenizer.controls, model.decoder.config.vocab_size, model.decoder.config.softcap)
+        for model in (student, teacher)
+    )
+    if ours != theirs:
+        raise InputError("the teacher must have the student's vocabulary and logit softcap")
+
+
+def name_of(model: Any, name: str) -> str:
+    """A tensor's name in our modules -> in the folder. Under `language_model.`, the backbone keeps its own names."""
+    nested = "text_config" in model.config["text_config"]  # a multimodal checkpoint holds its text part one level down
+    prefixes = {
+        "encoder.": "audio_tower.",
+        "projector.": "multi_modal_projector.",
+        "vision.": "language_model.model.",
+        "decoder.lm_head.": "language_model.lm_head.",
+        "decoder.": "language_model.model." + "language_model." * nested,
+        "": "",
+    }
+    ours = next(prefix for prefix in prefixes if name.startswith(prefix))
+    return prefixes[ours] + name.removeprefix(ours)
+
+
+def named_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    state = model.state_dict(keep_vars=True)
+    kept = {id(tensor) for tensor in state.values()}
+    for name, buffer in model.named_buffers():
+        if id(buffer) not in kept:  # a model is built on the meta device, so this one would hold stray memory
+            raise InputError(f"the buffer {name} must be persistent, or it is neither initialised nor saved")
+    return ((name_of(model, name), tensor.detach()) for name, tensor in state.items())
+
+
+def model_type(name: str | Path) -> str | None:
+    return weights.read_config(weights.fetch(name, ["config.json"])).get("model_type")
+
+
+def open_part(folder: Path, theirs: str, ours: str) -> dict[str, weights.Stored]:
+    tensors = weights.open_tensors(folder)
+    return {ours + name.removeprefix(theirs): tensor for name, tensor in tensors.items() if name.startswith(theirs)}
+
+
+def with_encoder(files: Files, name: str) -> Files:
+    config, tokenizer, tensors = files
+    folder = weights.fetch(name)
+    encoder = open_part(folder, "model.encoder.", "audio_tower.")
+    return config | {"audio_config": weights.read_config(folder)}, tokenizer, encoder | tensors
+
+
+def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
+    """A saved model whose model_type is `kind`, or a bare text backbone."""
+    folder = weights.fetch(name)
+    config = weights.read_config(folder)
+    if config.get("model_type") != kind:
+        if "format_version" in config:
+            raise InputError(f"{name} is a {config['model_type']} model, and this needs one of type {kind}")
+        return DEFAULTS | {"text_config": config}, read_tokenizer(folder), open_part(folder, "", "language_model.")
+    config = DEFAULTS | config
+    if config["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
+    if config["projector_act"] != "swiglu":
+        raise InputError(f"{name}: projector_act {config['projector_act']!r} is not implemented")
+    # The layout lets a folder leave out its frozen parts, and name their repositories instead.
+    text_id, audio_id = config.pop("text_model_id", None), config.pop("audio_model_id", None)
+    tensors = weights.open_tensors(folder)
+    if text_id:
+        backbone_config, _, backbone = read(text_id)
+        config["text_config"], tensors = backbone_config["text_config"], backbone | tensors
+    files = config, read_tokenizer(folder), tensors
+    return with_encoder(files, audio_id) if audio_id else files
+
+
+def read_parts(parts: Parts) -> Files:
+    """A new model, with the tensors of those parts that are pretrained."""
+    files: Files = DEFAULTS | {"text_config": parts.decoder}, byte_tokenizer(), {}
+    if isinstance(parts.decoder, str):
+        files = read(parts.decoder)
+    if isinstance(parts.encoder, str):
+        files = with_encoder(files, parts.encoder)
+    config, tokenizer, _ = files
+    if isinstance(parts.encoder, dict):
+        config["audio_config"] = parts.encoder
+    config |= {key: getattr(parts, key) for key in ("stack_factor", "pad_short_clips", "trim_silence")}
+    config |= {"hidden_size": parts.projector_width, "audio_token_index": tokenizer.controls[AUDIO]}
+    return files
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder` in one step, so that a kill never leaves half a model."""
+    if folder.exists():
+        raise InputError(f"{folder} exists already")
+    scratch = folder.with_name(f".partial-{folder.name}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    yield scratch
+    scratch.rename(folder)
+
+
+def write(folder: Path, config: dict, tensors: Iterable[tuple[str, Tensor]], tools: list[dict] | None) -> None:
+    if config["model_type"] == DEFAULTS["model_type"] and not config.get("audio_config"):
+        # A bare backbone goes out as transformers would have saved it.
+        config, tensors = config["text_config"], ((name.removeprefix("language_model."), x) for name, x in tensors)
+    weights.write(tensors, folder)
+    (folder / "config.json").write_text(json.dumps(config | ({"tools": tools} if tools else {}), indent=1))

@@ -1,0 +1,1 @@
+"""For model.py: fast attention, experts, vision, config.json and the hardware."""

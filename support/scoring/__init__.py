@@ -1,0 +1,1 @@
+"""For eval.py: questions, scorers, intervals and saved predictions."""

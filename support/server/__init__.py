@@ -1,0 +1,1 @@
+"""For serve.py: the protocol, the history, the engine and the page."""

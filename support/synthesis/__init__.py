@@ -1,0 +1,1 @@
+"""For synth.py: voices, spoken forms, checks and augmentation."""

@@ -1,0 +1,133 @@
+"""Choose which stretches of a user's turn become speech (Apriel Voice, 5.2 and A).
+
+A chooser takes a turn's text and returns passages of it, word for word and in order. What only works in writing
+(code, URLs, identifiers) stays text whoever chooses: `locate` refuses a passage that touches it.
+"""
+
+import json
+import random
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from support.formats import endpoint
+from support.formats.config import InputError
+from support.synthesis.spoken import UNITS, one_of
+
+Strategy = Literal["whole", "instruction", "question", "content", "several", "mixed"]
+ASKED_FOR = {
+    "whole": "everything that a person could say aloud",
+    "instruction": "the instruction, without the material that it is about",
+    "question": "the questions, without their background",
+    "content": "the material to be read out, without the instruction about it",
+    "several": "two or more separate passages, leaving some text between them",
+}
+BLOCKS = re.compile(
+    r"""```(?s:.*?)(?:```|\Z) | `[^`\n]+`                                 # code in Markdown
+    | \{(?s:.*)\} | </?[a-z][^<>\n]*> | \$\$(?s:.*?)\$\$                  # JSON, tags and formulas
+    | ^(?:\ {4}|\t).* | ^.*\);\ *$ | ^(?:import|SELECT)\ .*  # code that nobody fenced
+    | ^(?:def|class)\ \w+[(:].*
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+QUANTITY = re.compile(rf"[-$€£₹]?[\d.,:]+-?(?:st|nd|rd|th|s|[kKMB]|bn|[apAP]\.?[mM]|{one_of(UNITS)})|{one_of(UNITS)}")
+IDENTIFIER = re.compile(
+    r"""://|\w@\w|\w\.[a-z]{2}|^(?:\.*/|--)\w|[a-z]/\w+/            # URLs, addresses, files and flags
+    | [_\\^<>|~*{}\[\]\u2190-\u2bff\U0001f000-\U0001ffff]           # signs that nobody says, and emoji
+    | \w\( | \b[a-z]{2,}[A-Z] | [A-Za-z]\d | \d[A-Za-z] | \#[A-Za-z] | \b[A-Z]{2,}-\d{3}
+    """,
+    re.VERBOSE,
+)
+SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[DMJS][rst])(?<!Mrs)[.!?]+[\"”')]* +(?![a-z\d])|[。！？]|\n+")
+
+
+def written_only(text: str) -> list[tuple[int, int]]:
+    """Where the text holds what must be seen to be understood."""
+    found = [match.span() for match in BLOCKS.finditer(text)]
+    for match in re.finditer(r"\S+", text):
+        word = match[0].strip("\"'“”().,;:!?") if match[0][0] != "." else match[0]
+        if IDENTIFIER.search(word) and not all(map(QUANTITY.fullmatch, re.split(r"(?<=\w)-(?=\d)", word))):
+            found.append(match.span())
+    return sorted(found)
+
+
+def sentences(text: str) -> list[tuple[int, int]]:
+    cuts = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
+    return [(start, end) for start, end in zip(cuts, cuts[1:]) if text[start:end].strip()]
+
+
+def sayable(text: str, regions: Iterable[tuple[int, int]]) -> list[str]:
+    """What is left of the regions without the written-only parts, less any lone word between those."""
+    passages, kept_out = [], written_only(text)
+    for start, end in regions:
+        inside = [(a, b) for a, b in kept_out if a < end and b > start]
+        for a, b in [*inside, (end, end)]:
+            passage, start = text[start:a].strip(), max(start, b)
+            if len(re.findall(r"\w+", passage)) > bool(inside):
+                passages.append(passage)
+    return passages
+
+
+def by_rules(text: str, rng: random.Random, strategy: Strategy = "whole") -> list[str]:
+    """Material is what is quoted, or what follows a colon or a blank line. The instruction is the rest."""
+    each = sentences(text)
+    questions = [(start, end) for start, end in each if text[start:end].rstrip().endswith(("?", "？"))]
+    material = re.search(r"[\"“][^\"“”]+ [^\"“”]+[\"”]|(?:(?<=:)\s|\n\n)\s*\S.*", text, re.DOTALL)
+    statements = [sentence for sentence in each if sentence not in questions]
+    regions = {
+        "whole": [(0, len(text))],
+        "instruction": [(0, material.start()), (material.end(), len(text))] if material else statements[:1],
+        "question": questions,
+        "content": [material.span()] if material else [],
+        "several": each[::2] if len(each) > 2 else [],
+    }
+    if strategy == "mixed":
+        return rng.choice([passages for where in regions.values() if (passages := sayable(text, where))] or [[]])
+    return sayable(text, regions[strategy])
+
+
+def read_list(reply: str) -> list:
+    listed = reply[reply.find("[") : reply.rfind("]") + 1]
+    try:
+        return json.loads(listed)
+    except (ValueError, RecursionError):
+        raise InputError("the reply is not a JSON list") from None
+
+
+def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole", attempts: int = 3) -> list[str]:
+    """Ask the model that `llm` names as MODEL@URL. It is told what was wrong with an answer, and tries again."""
+    wanted = rng.choice(list(ASKED_FOR.values())) if strategy == "mixed" else ASKED_FOR[strategy]
+    task = (
+        f"Parts of the user's message will be spoken aloud. Do not answer it. Select {wanted}. Never select code, "
+        "URLs or identifiers. Reply with only a JSON list of strings, copied exactly and in order, or [] for none."
+    )
+    messages = [{"role": "system", "content": task}, {"role": "user", "content": text}]
+    for _ in range(attempts):
+        reply = endpoint.ask(llm, messages)
+        try:
+            passages = read_list(reply)
+            locate(text, passages)
+            return passages
+        except InputError as error:
+            problem = str(error)
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"Try again: {problem}."}]
+    raise InputError(f"no valid choice in {attempts} attempts: {problem}")
+
+
+def locate(text: str, passages: list[str]) -> list[tuple[int, int]]:
+    """The first fidelity check: each passage is whole words of the source, in order, and can be said."""
+    kept_out, places, cursor = written_only(text), [], 0
+    for passage in passages:
+        if not isinstance(passage, str) or not re.search(r"\w", passage):
+            raise InputError(f"{passage!r} holds no words")
+        whole_words = re.compile(rf"(?!(?<=\w)\w)(?=({re.escape(passage)})(?!(?<=\w)\w))")
+        found = [match.span(1) for match in whole_words.finditer(text, cursor)]
+        clear = [(start, end) for start, end in found if not any(a < end and b > start for a, b in kept_out)]
+        if not clear:
+            problem = (
+                "holds code, a URL or an identifier" if found else "is not in the turn, word for word and in order"
+            )
+            raise InputError(f"{passage!r} {problem}")
+        places.append(clear[0])
+        cursor = clear[0][1]
+    return places

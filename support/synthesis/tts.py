@@ -1,0 +1,175 @@
+"""Text -> speech, in a voice that one string names.
+
+    espeak:en-us+f3                       an accent and a variant: robotic, but many voices, and very fast
+    piper:en_US-john-medium               neural; a name in rhasspy/piper-voices, or the path of an .onnx file
+    piper:en_US-libritts_r-medium#17      one speaker of a model that has many
+    openai:tts-1/alloy@https://HOST/v1    a model and a voice at any OpenAI-compatible address
+
+Each engine loads once in a process and uses one thread, so a pool of processes fills the cores.
+"""
+
+import ctypes
+import functools
+import itertools
+import json
+import math
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support.formats import audio, endpoint
+from support.formats.config import InputError
+
+ACCENTS = ("en-us", "en-us-nyc", "en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd", "en-029")
+EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # variants unlike a person talking
+COMMANDS = re.compile(r"[\x00-\x1f\[\]]")  # the engines take these for commands and phonemes
+PIPER_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
+ESPEAK_LOCK = threading.Lock()  # the library keeps its voice and its output in globals
+
+
+def voices() -> list[str]:
+    """The English voices that need no setting up. Piper's are downloaded when they first speak."""
+    variants = [name for name in espeak_variants() if not EFFECTS.search(name)]
+    espeak = [f"espeak:{accent}+{variant}" for accent in ACCENTS for variant in variants]
+    return espeak + [f"piper:{name}" for name in PIPER_VOICES]
+
+
+def speakers(name: str) -> list[str]:
+    """The voices that `name` stands for: "espeak", "piper", every speaker of one Piper model, or just itself."""
+    if name in ("espeak", "piper"):
+        return [voice for voice in voices() if voice.startswith(name)]
+    if name.startswith("piper:") and "#" not in name:
+        count = load_piper(name.removeprefix("piper:")).config.num_speakers
+        return [f"{name}#{speaker}" for speaker in range(count)] if count > 1 else [name]
+    return [name]
+
+
+def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Voices for training and for testing. One Piper voice and a tenth of espeak's variants are never trained on."""
+    espeak, (*piper, unheard) = speakers("espeak"), speakers("piper")
+    kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
+    test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
+    training = [voice for voice in espeak if voice not in test]
+    # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
+    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 10))
+
+
+def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: int = audio.RATE) -> np.ndarray:
+    """`speed` and `pitch` multiply the voice's own. Text with nothing to say gives silence, perhaps of no length."""
+    engine, _, name = voice.partition(":")
+    engines = {"espeak": speak_espeak, "piper": speak_piper, "openai": speak_openai}
+    if engine not in engines or not name:
+        raise InputError(f"unknown voice {voice!r}; use espeak:ACCENT+VARIANT, piper:NAME or openai:MODEL/VOICE@URL")
+    if not (0.25 <= speed <= 4 and 0.5 <= pitch <= 2):
+        raise InputError(f"speed must be from 0.25 to 4 and pitch from 0.5 to 2, not {speed} and {pitch}")
+    waveform, own_rate = engines[engine](COMMANDS.sub(" ", text), name, speed, pitch)
+    return audio.resample(waveform, own_rate, rate)
+
+
+def espeak_variants() -> list[str]:
+    import espeakng_loader
+
+    return sorted(path.name for path in Path(espeakng_loader.get_data_path(), "voices", "!v").iterdir())
+
+
+@functools.cache
+def load_espeak() -> tuple[ctypes.CDLL, int]:
+    import espeakng_loader
+
+    library = ctypes.CDLL(espeakng_loader.get_library_path())
+    synchronous, never_exit = 2, 0x8000
+    return library, library.espeak_Initialize(synchronous, 0, espeakng_loader.get_data_path().encode(), never_exit)
+
+
+class Event(ctypes.Structure):
+    """espeak_EVENT. A list of them ends with a kind of 0; a kind of 1 is the start of a word."""
+
+    _fields_ = [
+        *((name, ctypes.c_int) for name in ("kind", "message", "character", "length", "milliseconds", "sample")),
+        ("user_data", ctypes.c_void_p),
+        ("id", ctypes.c_char * 8),
+    ]
+
+
+def speak_espeak(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
+    return espeak_timed(text, name, speed, pitch)[:2]
+
+
+def espeak_timed(text: str, name: str, speed: float = 1.0, pitch: float = 1.0) -> tuple[np.ndarray, float, list[float]]:
+    """The waveform, its rate, and the second at which each word of `text.split()` starts."""
+    pieces, reached = [], dict[int, float]()
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(Event))
+    def collect(samples: int, count: int, events: Any) -> int:
+        pieces.append(ctypes.string_at(samples, 2 * count) if samples else b"")
+        for event in itertools.takewhile(lambda event: event.kind, map(events.__getitem__, itertools.count())):
+            if event.kind == 1 and event.character > max(reached, default=0):
+                reached[event.character] = event.milliseconds / 1000
+        return 0
+
+    accent, _, variant = name.partition("+")
+    words_a_minute, base_pitch, by_character, utf8 = 1, 3, 1, 1  # constants of speak_lib.h
+    with ESPEAK_LOCK:
+        library, rate = load_espeak()
+        named_well = re.fullmatch(r"[\w-]{1,20}", accent) and variant in ("", *espeak_variants())
+        if not named_well or library.espeak_SetVoiceByName(name.encode()):
+            raise InputError(f"espeak has no voice {name!r}; try one like en-us+f3")
+        library.espeak_SetSynthCallback(collect)
+        library.espeak_SetParameter(words_a_minute, round(175 * speed), 0)
+        library.espeak_SetParameter(base_pitch, round(50 + 49 * math.log2(pitch)), 0)
+        data = COMMANDS.sub(" ", text).encode()
+        library.espeak_Synth(data, ctypes.c_size_t(len(data) + 1), 0, by_character, 0, utf8, None, None)
+    waveform = np.frombuffer(b"".join(pieces), np.int16).astype(np.float32) / 2**15
+    # It says "in the" as one word. The start of "the" is then guessed from its place among the letters.
+    firsts = [word.start() + 1 for word in re.finditer(r"\S+", text)]
+    return (
+        waveform,
+        rate,
+        np.interp(firsts, [*reached, len(text) + 1], [*reached.values(), len(waveform) / rate]).tolist(),
+    )
+
+
+@functools.cache
+def load_piper(name: str) -> Any:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from piper import PiperConfig, PiperVoice
+
+    if name.endswith(".onnx"):
+        model, settings = name, f"{name}.json"
+    elif match := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", name):
+        file = "{1}/{0}/{2}/{3}/".format(*match.groups()) + name
+        try:
+            model, settings = (hf_hub_download("rhasspy/piper-voices", file + end) for end in (".onnx", ".onnx.json"))
+        except Exception as error:  # the hub's errors have no common base
+            raise InputError(f"could not download the Piper voice {name}: {str(error).splitlines()[0]}") from None
+    else:
+        raise InputError(f"{name!r} is neither a Piper voice like {PIPER_VOICES[0]} nor an .onnx file")
+    config = PiperConfig.from_dict(json.loads(Path(settings).read_text(encoding="utf-8")))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return PiperVoice(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]), config)
+
+
+def speak_piper(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
+    """The model has no pitch control: it speaks more slowly and is played faster, like a smaller speaker."""
+    from piper import SynthesisConfig
+
+    name, _, speaker = name.partition("#")
+    model = load_piper(name)
+    if speaker and not (speaker.isdecimal() and int(speaker) < model.config.num_speakers):
+        raise InputError(f"{name} has speakers 0 to {model.config.num_speakers - 1}, not {speaker}")
+    settings = SynthesisConfig(int(speaker) if speaker else None, model.config.length_scale * pitch / speed, volume=0.8)
+    sentences = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
+    return np.concatenate([np.zeros(0, np.float32), *sentences]), model.config.sample_rate * pitch
+
+
+def speak_openai(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
+    if not (match := re.fullmatch(r"([^@]+)/([^@/]+)@(.+)", name)):
+        raise InputError(f"write the voice as openai:MODEL/VOICE@URL, not openai:{name}")
+    model, voice, url = match.groups()
+    request = {"model": model, "voice": voice, "input": text, "speed": speed / pitch, "response_format": "wav"}
+    return audio.read(endpoint.post(url, "audio/speech", request)), audio.RATE * pitch

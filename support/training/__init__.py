@@ -1,0 +1,1 @@
+"""For train.py: recipes, FSDP2, checkpoints, logs and the dry run."""

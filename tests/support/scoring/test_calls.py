@@ -1,0 +1,85 @@
+"""A scripted caller rings the real server, and only the state that the tools are left in decides."""
+
+import pytest
+from callers import asynchronous, scripted
+
+from examples import home
+from serve import Gate, serving
+from support.formats.conversation import parse
+from support.scoring import calls
+from support.scoring.questions import text_of
+
+VOICE = "espeak:en-us+f3"
+
+
+def timer(minutes):
+    return {"name": "timer", "arguments": {"minutes": minutes}}
+
+
+def task(*minutes):
+    messages = []
+    for count in minutes:
+        made = {"role": "assistant", "tool_calls": [timer(count)]}
+        messages += [home.say("user", f"Make it {count}."), made, home.say("tool", f"{count} left")]
+    return parse({"messages": messages, "tools": home.TOOLS[:1]}, None, "tasks.jsonl, line 1")
+
+
+def setting(*minutes):
+    """Sets the next of these timers on each turn."""
+
+    def script(prompt):
+        if "<|im_start|>tool" in prompt.rpartition("<|im_start|>user")[2]:
+            return "Set."
+        return f'<call>timer{{"minutes": {minutes[prompt.count("<|im_start|>user") - 1]}}}'
+
+    return scripted(script)
+
+
+async def ring(assistant, task):
+    async with serving(assistant, Gate()) as address:
+        return await calls.ring(f"{address}/v1", task, VOICE, 64, False)
+
+
+def test_a_setting_can_be_put_right_and_a_phone_call_cannot():
+    dial = {"name": "dial", "arguments": {"number": "112"}}
+    kitchen, office = ({"name": "lights", "arguments": {"room": room, "on": True}} for room in ("kitchen", "office"))
+    assert calls.state_after([timer(1), kitchen, timer(2)]) == calls.state_after([kitchen, timer(2)])
+    for made, due in [([timer(2), timer(1)], [timer(2)]), ([dial, dial], [dial]), ([office, kitchen], [kitchen])]:
+        assert calls.state_after(made) != calls.state_after(due)
+
+
+def test_the_home_tasks_are_unseen_and_none_is_passed_by_doing_nothing():
+    tasks = calls.home_tasks()
+    scripts = [tuple(text_of(m) for m in task.messages if m["role"] == "user") for task in tasks]
+    assert len(set(scripts)) == 30 and all(
+        len({*script}) == 3 and all(map(home.held_out, script)) for script in scripts
+    )
+    made = [[call["function"] for m in task.messages for call in m.get("tool_calls", [])] for task in tasks]
+    assert all(made) and {call["name"] for row in made for call in row} == set(home.REQUESTS)
+    assert sum(calls.state_after(row[:-1]).keys() == calls.state_after(row).keys() for row in made) >= 10
+
+
+@asynchronous
+async def test_another_route_to_the_same_state_passes():
+    outcome = await ring(assistant := setting(9, 2), task(1, 2))
+    assert "error" not in outcome and outcome["marks"]["pass@1"] == [True, 1] and outcome["marks"]["latency_s"][1] == 2
+    assert outcome["got"]["heard"] == ["Set.", "Set."] and "2 left" in assistant.engine.prompt_text
+
+
+@asynchronous
+async def test_a_wrong_value_fails():
+    outcome = await ring(setting(9), task(1))
+    assert outcome["marks"]["pass@1"] == [False, 1] and outcome["got"]["state"] == {"timer": ['{"minutes": 9}']}
+
+
+@asynchronous
+async def test_a_call_that_breaks_off_is_an_error_of_its_own_row():
+    outcome = await ring(scripted(context_tokens=8), task(1))
+    assert "tasks.jsonl, line 1: the call broke off" in outcome["error"] and outcome["marks"]["pass@1"] == [False, 1]
+
+
+@asynchronous
+async def test_an_address_without_realtime_stops_the_run():
+    async with serving(scripted(), Gate()) as address:
+        with pytest.raises(ConnectionError, match="opened no Realtime session"):
+            await calls.ring(f"{address}/v2", task(1), VOICE, 64, False)

@@ -1,0 +1,73 @@
+"""A Voila model behind the server's socket, and on its page."""
+
+import base64
+
+import aiohttp
+import numpy as np
+import pytest
+import soundfile
+from callers import CHROMIUM, asynchronous
+from voices import follow_a_script, noise, tiny_voila
+
+from serve import Gate, serving
+from support.server.protocol import PCM
+from voila.codec import FRAME
+from voila.serve import Host
+from voila.speak import Talker
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    return Host("tiny", follow_a_script(Talker(tiny_voila(tmp_path)), monkeypatch), temperature=0)
+
+
+@asynchronous
+async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
+    async with serving(host, Gate()) as address, aiohttp.ClientSession() as client:
+        assert (await (await client.get(f"{address}/v1/models")).json())["data"][0]["voices"] == ["ada", "bob"]
+        socket = await client.ws_connect(f"{address}/v1/realtime")
+        assert (await socket.receive_json())["session"]["audio"]["output"]["voice"] == "ada"
+        for voice, kind in (str(host.talker.model.library.path("bob")), "error"), ("bob", "session.updated"):
+            await socket.send_json({"type": "session.update", "session": {"audio": {"output": {"voice": voice}}}})
+            assert (await socket.receive_json())["type"] == kind
+        sound = PCM.encode(noise(5))
+        for start in range(0, len(sound), 1001):  # which splits samples
+            await socket.send_json(
+                {"type": "input_audio_buffer.append", "audio": base64.b64encode(sound[start : start + 1001]).decode()}
+            )
+        await socket.send_json({"type": "response.create"})
+        events = [await socket.receive_json() for _ in range(9)]
+    assert events[-1]["error"]["code"] == "invalid_event"
+    assert events[-2]["response"]["output"][0]["content"][0]["transcript"] == "Hello"
+    played = [PCM.decode(base64.b64decode(e["delta"])) for e in events if e["type"] == "response.output_audio.delta"]
+    call = host.call("bob")
+    expected = np.concatenate(
+        [call.sound(beat) for frame in PCM.decode(sound).reshape(-1, FRAME) for beat in call.hear(frame)]
+    )
+    assert len(expected) == 3 * FRAME
+    np.testing.assert_allclose(np.concatenate(played), expected.clip(-1, 1), atol=1e-3)
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+@asynchronous
+async def test_the_page_streams_its_microphone_and_offers_the_voices(host, tmp_path):
+    from playwright.async_api import async_playwright, expect
+
+    soundfile.write(wav := tmp_path / "noise.wav", noise(50), PCM.rate)
+    flags = [
+        "--use-fake-ui-for-media-stream",
+        "--use-fake-device-for-media-stream",
+        f"--use-file-for-fake-audio-capture={wav}",
+    ]
+    errors, asked, call = [], [], host.call
+    host.call = lambda *args: asked.append(args) or call(*args)
+    async with serving(host, Gate()) as address, async_playwright() as driver:
+        page = await (await driver.chromium.launch(executable_path=CHROMIUM, args=flags)).new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        await page.goto(address)
+        await expect(page.locator("#status")).to_have_text("connected", timeout=30_000)
+        await page.fill("#text", "no")
+        await page.select_option("#voice", "bob")
+        await page.click("#mic")
+        await expect(page.locator(".assistant").nth(1)).to_have_text("Hello", timeout=30_000)
+        assert asked[-1] == ("bob", "no") and not errors and await page.locator(".error").count() == 0

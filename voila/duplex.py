@@ -1,0 +1,102 @@
+"""A full-duplex call: a frame comes in and a frame goes out, every 80 ms, whoever is talking (Voila, 3.2).
+
+There is no turn detector here, and nothing but the model hears an interruption. After each frame the model chooses:
+
+    listening    <listen> to go on, or <voila> to speak
+    speaking     a word, <frame>, or <eos> to stop
+
+Shapes: N samples, at the codec's rate.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from generate import Context, advance
+from support.formats.config import InputError
+from support.formats.conversation import Conversation
+from voila import codec
+from voila.codec import FRAME, Codec
+from voila.model import TEMPERATURE, Codes, Frame
+from voila.sequence import VoilaChat
+from voila.speaker import Vector
+
+# Talking over someone is worse than a short wait, so the logits lean: towards <eos>, and away from <voila>.
+READINESS, PATIENCE = 2.4, 0.8
+MAX_TOKENS = 2048  # that a call remembers, if the model takes as many
+MAX_WORD_TOKENS = 24  # between two frames, after which the model has to stop: the clock does not wait for text
+
+
+@dataclass
+class Beat:
+    """What the model does during the next frame."""
+
+    text: str = ""
+    codes: Codes | None = None  # None while it listens
+
+
+class Call:
+    def __init__(
+        self, chat: VoilaChat, mimi: Codec, voice: Vector, persona: str = "", temperature: float = TEMPERATURE
+    ) -> None:
+        self.model, self.marks, self.codec, self.temperature = chat.model, chat.marks, mimi, temperature
+        system = Conversation([{"role": "system", "content": [{"type": "text", "text": persona}]}])
+        self.tokens = [*chat.opening(system, voice), self.marks.in_duplex]
+        self.opening, self.limit = len(self.tokens), min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
+        if self.opening > self.limit // 4:
+            raise InputError(f"the persona is too long: this model leaves it {self.limit // 4} tokens")
+        self.context, self.saying, self.unheard = Context(), Beat(), np.zeros(0, np.float32)
+        self.ears: codec.Past = {}
+        self.mouth: codec.Past = {}
+
+    def hear(self, samples: np.ndarray) -> list[Beat]:
+        """(N,), of any length -> a beat for each frame that they complete."""
+        samples = np.concatenate([self.unheard, samples])
+        whole, self.unheard = np.split(samples, [len(samples) // FRAME * FRAME])
+        return [self.step(tuple(codes)) for codes in self.codec.encode(whole, self.ears).tolist()] if len(whole) else []
+
+    def sound(self, beat: Beat) -> np.ndarray:
+        """A frame of sound, or nothing. Each reply is a stream of its own, as it was when it was encoded."""
+        if beat.codes is None:
+            self.mouth = {}
+        return self.codec.decode(torch.tensor([beat.codes] if beat.codes else []), self.mouth)
+
+    def step(self, heard: Codes) -> Beat:
+        """The frame that has just passed held `heard`, and whatever the model was `saying`."""
+        self.tokens.append(Frame(self.saying.codes or self.marks.listen, heard))
+        self.forget()
+        written, codes = self.decide(speaking=self.saying.codes is not None)
+        self.tokens += written
+        self.saying = Beat(self.model.tokenizer.decode([t for t in written if t < self.marks.system]), codes)
+        return self.saying
+
+    @torch.inference_mode()
+    def decide(self, speaking: bool) -> tuple[list[int], Codes | None]:
+        """The tokens that take no time, up to the next frame; and its codes, unless the model listens."""
+        model, marks, written = self.model, self.marks, list[int]()
+        while len(written) < MAX_WORD_TOKENS:
+            hidden = advance(model, [self.context], [[*self.tokens, *written]])
+            logits = F.linear(hidden[0], model.head)
+            logits[marks.eos] += READINESS
+            logits[marks.voila] -= PATIENCE
+            if speaking or written:
+                token = model.choose(logits, [marks.frame, marks.eos])
+            else:
+                token = model.choose(logits, [marks.listen, marks.voila], words=False)
+            if token == marks.listen:
+                return [], None
+            if token == marks.frame:
+                return written, model.audio_transformer.sample(hidden, self.temperature)[0]
+            if token == marks.eos:
+                break
+            written.append(token)
+        return [*written, marks.eos], None
+
+    def forget(self) -> None:
+        """Keep memory flat: when the context is full, drop its older half, up to the end of a reply if there is one."""
+        if len(self.tokens) + MAX_WORD_TOKENS >= self.limit:
+            recent = self.tokens[-self.limit // 2 :]
+            start = recent.index(self.marks.eos) + 1 if self.marks.eos in recent[: len(recent) // 2] else 0
+            self.tokens[self.opening :] = recent[start:]

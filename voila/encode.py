@@ -1,0 +1,173 @@
+"""A corpus of sound -> a corpus of codes, which Voila trains on. The codec is frozen, so it runs once, here.
+
+Each audio part becomes {"type": "codes", "codes", "text"}. One that the assistant speaks also gets "first_frames":
+where each word begins, from the part's own "starts" or else from the aligner.
+
+With --stereo the rows are recorded calls, as moshi-finetune takes them. A call becomes one user's part, which lasts
+throughout, and a reply for each run of the assistant's words, with the frame "at" which it comes in.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from support.formats import audio
+from support.formats.audio import Clip
+from support.formats.config import InputError, cli, located
+from support.formats.conversation import Conversation, expect, from_json, locate, seconds
+from support.formats.corpora import AUDIO, Corpus, first, open_corpus
+from support.formats.tables import write_rows
+from support.layers.hardware import hardware, tune_process
+from voila import codec
+from voila.codec import FRAME, FRAME_SECONDS
+from voila.word_times import find_starts
+
+TURN_GAP = 0.4  # seconds of silence that end one of the assistant's turns
+PIECE_SECONDS = 45  # a longer call is cut into rows, each ending with the first reply after this
+REMEMBERED = 50_000  # clips; one that serves several tasks is encoded once
+
+
+class Coder:
+    def __init__(self, name: str = codec.MIMI, language: str = "en-us") -> None:
+        self.codec, self.language = codec.load(name, *hardware()), language
+        self.known: dict[Hashable, np.ndarray] = {}
+        tune_process(hardware()[0])
+
+    def codes(self, key: Hashable, sound: Callable[[], np.ndarray]) -> list[list[int]]:
+        if key not in self.known:
+            if len(self.known) == REMEMBERED:
+                self.known.clear()
+            self.known[key] = self.codec.encode(sound()).short().numpy().copy()
+        return self.known[key].tolist()
+
+    def chat(self, conversation: Conversation) -> Conversation:
+        def encoded(part: dict, role: str) -> dict:
+            if part["type"] == "image":
+                raise InputError("Voila reads no images")
+            if part["type"] != "audio":
+                return part
+            clip, text, starts = part["clip"], part["text"], part.get("starts")
+            if role == "assistant" and not (text or "").strip():
+                raise InputError('a clip that the assistant speaks needs its "text"')
+            if role == "assistant" and starts is None:
+                starts = find_starts(clip.waveform, text, self.language)
+            codes = self.codes(identity(clip), lambda: clip.at(codec.RATE))
+            return as_part(codes, text, starts if role == "assistant" else None)
+
+        messages = [m | {"content": [encoded(part, m["role"]) for part in m["content"]]} for m in conversation.messages]
+        return replace(conversation, messages=messages)
+
+    def call(self, row: dict, folder: Path) -> Iterator[dict]:
+        path = Path(str(locate(expect(first(row, AUDIO), str, "path"), folder)))
+        own, user = audio.read(path, to_rate=codec.RATE, stereo=True).T
+        if np.array_equal(own, user):
+            raise InputError(f"{path} is mono sound in a stereo file: its two channels are the same")
+        turns, heard = read_turns(path.with_suffix(".json"), len(own) / codec.RATE), self.codec.encode(user).tolist()
+        persona = [{"role": "system", "content": expect(row["system"], str, "system")}] if row.get("system") else []
+        cut, replies = 0, list[dict]()
+
+        def piece(end: int) -> dict:
+            listened = {"role": "user", "content": [{"type": "codes", "codes": heard[cut:end]}]}
+            return {"messages": [*persona, listened, *replies], "voice": row.get("voice"), "duplex": True}
+
+        for turn in turns:
+            # Rounded first, or a time on a frame's edge could fall to either side of it.
+            start, end = (
+                math.floor(round(turn[0][1] / FRAME_SECONDS, 3)),
+                math.ceil(round(turn[-1][2] / FRAME_SECONDS, 3)),
+            )
+            words, starts = [word for word, _, _ in turn], [at - start * FRAME_SECONDS for _, at, _ in turn]
+            sound = own[start * FRAME : max(end, start + 1) * FRAME]
+            codes = self.codes(hashlib.sha256(sound.tobytes()).digest(), sound.copy)
+            part = as_part(codes, " ".join(words), starts)
+            replies.append({"role": "assistant", "content": [part | {"at": start - cut}]})
+            if (end - cut) * FRAME_SECONDS > PIECE_SECONDS and end + 1 < len(heard):
+                yield piece(end + 1)
+                cut, replies = end + 1, []
+        yield piece(len(heard))
+
+    def rows(self, corpus: Corpus, stereo: bool) -> Iterator[dict]:
+        for table in corpus.tables:
+            for i in range(len(table)):
+                conversation = None if stereo else Corpus([table])[i]
+                with located(table.where(i)):
+                    if conversation:
+                        yield {"messages": self.chat(conversation).messages, "voice": table[i].get("voice")}
+                    else:
+                        yield from self.call(table[i], table.path.parent)
+
+    def write(self, source: Path, out: Path, stereo: bool = False) -> None:
+        corpus = open_corpus(source)
+        if out.is_dir() or out.resolve() in [table.path.resolve() for table in corpus.tables]:
+            raise InputError(f"{out} is a folder or the corpus itself; name a new .jsonl file")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_rows(
+            out,
+            tqdm(
+                (row | {"codec": self.codec.stamp} for row in self.rows(corpus, stereo)),
+                out.stem,
+                len(corpus),
+                mininterval=1,
+            ),
+        )
+
+
+def as_part(codes: list[list[int]], text: str | None, starts: list[float] | None) -> dict:
+    firsts = [round(start / FRAME_SECONDS) for start in starts or []]
+    if firsts and firsts[-1] > len(codes) + 1:
+        raise InputError(f"a word starts at {firsts[-1] * FRAME_SECONDS:.1f} s, after its clip has ended")
+    return {"type": "codes", "codes": codes, "text": text} | ({"first_frames": firsts} if firsts else {})
+
+
+def identity(clip: Clip) -> Hashable:
+    """Equal for two mentions of the same sound, without decoding it."""
+    source = clip.source.read_bytes() if isinstance(clip.source, Path) and clip.source.is_file() else clip.source
+    return hashlib.sha256(bytes(source)).digest(), clip.offset, clip.duration
+
+
+def read_turns(path: Path, duration: float) -> list[list[tuple[str, float, float]]]:
+    """The assistant's words, each with its start and end, in runs."""
+    if not path.is_file():
+        raise InputError(f"{path} not found; it gives the times of the assistant's words")
+    turns: list[list[tuple[str, float, float]]] = []
+    with located(str(path)):
+        sidecar = expect(from_json(path.read_text("utf-8-sig", "replace")), dict, "the file")
+        for i, entry in enumerate(expect(sidecar.get("alignments"), list, "alignments")):
+            match entry:
+                case [str(text), [start, end], "SPEAKER_MAIN"]:
+                    start, end = (seconds(time, f"a time in alignments[{i}]") for time in (start, end))
+                    if not (turns[-1][-1][1] if turns else 0) <= start <= end or start >= duration:
+                        raise InputError(f"alignments[{i}] is out of order, or after the recording's end")
+                    if text.split() and (not turns or start - turns[-1][-1][2] > TURN_GAP):
+                        turns.append([])
+                    for word in text.split():
+                        turns[-1].append((word, start, min(end, duration)))
+                case [str(), [_, _], str()]:  # the user's words are not needed
+                    pass
+                case _:
+                    raise InputError(f'alignments[{i}] must be like ["word", [0.5, 0.8], "SPEAKER_MAIN"]')
+        if not turns:
+            raise InputError("no word is SPEAKER_MAIN's, so there is nothing to learn")
+    return turns
+
+
+def main(corpus: Path, out: Path, /, stereo: bool = False, codec: str = codec.MIMI, language: str = "en-us") -> None:
+    """Turn a corpus's sound into codes, for a Voila recipe to train on.
+
+    Args:
+        corpus: Any corpus. A row in which the assistant speaks may name a "voice".
+        out: The .jsonl file to write.
+        stereo: The rows are calls: a "path" to a stereo file, assistant left, with word times in a .json beside it.
+        codec: A Hugging Face name, or the result of train_codec.py.
+        language: For the aligner, as espeak names it.
+    """
+    Coder(codec, language).write(corpus, out, stereo)
+
+
+if __name__ == "__main__":
+    cli(main)

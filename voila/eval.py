@@ -1,0 +1,186 @@
+"""Does Voila say it clearly, in the right voice, and at the right moment? (Voila, 4.2 and 4.3; the turns are ours.)
+
+Nothing of the model's judges it. Whisper writes down what it said, and a classifier that has heard only the corpus's
+own recordings says whose voice that was. Both also get those recordings through the codec, which is the best that
+any model of these codes could do.
+"""
+
+import json as jsonlib
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from examples import voila_data
+from support.formats.chat import question
+from support.formats.config import InputError, cli, located
+from support.formats.conversation import TRANSCRIBE, Conversation
+from support.formats.corpora import open_corpus
+from support.formats.released import SMALL_ENCODER
+from support.scoring import intervals, scoring
+from support.scoring.questions import text_of
+from support.scoring.respondents import Recogniser, voila, whisper
+from voila import codec
+from voila.duplex import Call
+from voila.sequence import script
+from voila.speak import MAX_TOKENS, Speech, Talker, request
+from voila.speaker import BANDS, Vector, speech_columns
+from voila.turn_taking import Caller, converse
+
+FOLDS = 4
+Record = dict  # what was "wanted" and "got", and its "marks", as in exam.py
+
+
+def voice_of(talker: Talker, row: Conversation) -> Vector:
+    with located(row.where):
+        return talker.chat.voice((row.row or {}).get("voice") or talker.default_voice)
+
+
+def first_clip(row: Conversation) -> dict:
+    if not row.parts("audio") or row.parts("audio")[0]["text"] is None:
+        raise InputError(f"{row.where}: scoring recognition takes a clip with its transcript")
+    return row.parts("audio")[0]
+
+
+def recognition(talker: Talker, rows: list[Conversation]) -> list[Record]:
+    """A clip that is too long for the model counts as not heard."""
+    clips = [first_clip(row) for row in rows]
+    replies = voila(talker, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
+    pairs = [(part["text"], getattr(reply, "content", "")) for part, reply in zip(clips, replies)]
+    return [{"wanted": wanted, "got": got, "marks": scoring.recognition(wanted, got)} for wanted, got in pairs]
+
+
+def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable[[np.ndarray], int]:
+    """A small network guesses from each 25 ms alone, and a clip goes to the voice with the most evidence."""
+
+    def columns(waveform: np.ndarray) -> Tensor:
+        mel = speech_columns(waveform)
+        return 4 * (mel - mel.mean(1, keepdim=True))
+
+    clips = [columns(waveform) for waveform in waveforms]
+    x, y = torch.cat(clips), torch.tensor(voices).repeat_interleave(torch.tensor([*map(len, clips)]))
+    network = nn.Sequential(nn.Linear(BANDS, 256), nn.ReLU(), nn.Linear(256, max(voices) + 1))
+    optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
+    for batch in torch.randint(len(x), (1000, 256)):
+        F.cross_entropy(network(x[batch]), y[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return lambda waveform: int(network(columns(waveform)).softmax(1).sum(0).argmax())
+
+
+def synthesis(
+    talker: Talker, rows: list[Conversation], recognise: Recogniser, examples: Sequence[Conversation] = ()
+) -> list[Record]:
+    """Each row asks "Say: ...", and has a recording of that in its voice.
+
+    The classifier learns from the other rows' recordings, and from those of any more `examples`.
+    """
+    for row in (everything := [*rows, *examples]):
+        if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
+            raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
+    voices, mimi = [voice_of(talker, row) for row in everything], talker.coder.codec
+    clips = [row.parts("audio")[-1]["clip"] for row in everything]
+    made = [speech.heard for speech in talker.reply(zip((question(row)[0] for row in rows), voices))]
+    real = [Speech("", mimi.decode(mimi.encode(clip.at(codec.RATE)))).heard for clip in clips]
+    records: list[Record] = []
+    for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
+        wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
+        records.append({"wanted": script(row), "got": got, "marks": {"wer": wer, "round_trip_wer": floor}})
+    numbers = [[*dict.fromkeys(voices)].index(voice) for voice in voices]
+    folds = [numbers[:i].count(numbers[i]) % FOLDS for i in range(len(rows))]  # so that each has every voice
+    for fold in {*folds} if max(numbers) and max(folds) else ():
+        others = [i for i in range(len(everything)) if i >= len(rows) or folds[i] != fold]
+        classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
+        for i in (i for i in range(len(rows)) if folds[i] == fold):
+            records[i]["marks"]["voice_match"] = [classify(made[i]) == numbers[i], 1]
+            records[i]["marks"]["round_trip_voice_match"] = [classify(real[i]) == numbers[i], 1]
+    return records
+
+
+def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
+    """Most of the wanted letters were heard, and no other answer is as near: "fifty" will not do for "fifteen"."""
+
+    def errors(answer: str) -> list[float]:
+        return scoring.edits(*(" ".join(scoring.words(text).replace(" ", "")) for text in (answer, heard)))
+
+    rivals = (answer for answer in answers if scoring.words(answer) != scoring.words(wanted))
+    wrong, letters = errors(wanted)
+    return wrong <= letters / 4 and all(wrong < errors(rival)[0] for rival in rivals)
+
+
+def answers(
+    talker: Talker, rows: list[Conversation], recognise: Recogniser, rivals: Sequence[str] = ()
+) -> list[Record]:
+    """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges."""
+    asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
+    requests = list(zip(asked, (voice_of(talker, row) for row in rows)))
+    said, direct = list(talker.reply(requests)), talker.reply(requests, direct=True)
+    records, known = [], list({*wanted, *rivals})
+    for speech, due, heard in zip(said, wanted, recognise([speech.heard for speech in said])):
+        marks = {"accuracy": [is_right(heard, due, known), 1]}
+        marks["text_accuracy"] = [scoring.words(speech.text) == scoring.words(due), 1]
+        marks["direct_text_accuracy"] = [scoring.words(next(direct).text) == scoring.words(due), 1]
+        records.append({"wanted": due, "got": heard, "marks": marks})
+    return records
+
+
+def turns(talker: Talker, rows: list[Conversation], calls: int) -> list[Record]:
+    """The requests are the rows' own words, spoken live by espeak."""
+    pairs = [(text_of(chat.messages[-1]), text_of(reply)) for chat, reply in map(question, rows)]
+    # A request must be long enough to pause in, and its answer to be interrupted well before its end.
+    requests = [asked for asked, answer in pairs if len(asked.split()) >= 4 and len(answer.split()) >= 5]
+    if not requests:
+        raise InputError("this task needs requests of four words or more, with answers of five or more")
+    records, rng, callers = [], random.Random(0), voila_data.callers(test=True)
+    for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
+        call, asked = Call(talker.chat, talker.coder.codec, voice_of(talker, row)), rng.choices(requests, k=5)
+        records.append({"asked": asked, "marks": converse(Caller(call, rng.choice(callers), rng), list(asked))})
+    return records
+
+
+def summarise(records: list[Record]) -> dict:
+    return intervals.report([record | {"error": None} for record in records])
+
+
+def main(
+    task: Literal["tts", "answers", "turns"],
+    model: str,
+    data: Path,
+    /,
+    json: Path | None = None,
+    recogniser: str = SMALL_ENCODER,
+) -> None:
+    """Score what a Voila model says. For what it hears, and for an LLM as the judge, there is eval.py.
+
+    Args:
+        task: What to score; docs/voila.md describes each.
+        model: A saved Voila model's folder.
+        data: A corpus.
+        json: Where the scores go, with every row's record.
+        recogniser: The Whisper model that writes the speech down.
+    """
+    if json and (json.is_dir() or json.resolve() == data.resolve()):
+        raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
+    rows, talker = list(open_corpus(data, "test")), Talker(model)
+    torch.manual_seed(0)
+    if task == "turns":
+        records = turns(talker, rows, len(rows))
+    else:
+        examine = synthesis if task == "tts" else answers
+        records = examine(talker, rows, whisper(recogniser, "en"))
+    report = summarise(records)
+    for name, (low, high) in report["intervals"].items():
+        print(f"{name:24}{report[name]:7.3f}  [{low:.3f}, {high:.3f}]")
+    if json:
+        json.parent.mkdir(parents=True, exist_ok=True)
+        json.write_text(jsonlib.dumps(report | {"records": records}, indent=1))
+
+
+if __name__ == "__main__":
+    cli(main)

@@ -1,0 +1,157 @@
+"""A conversation -> Voila's tokens. One format serves every task, and only replies bear loss (Voila, 3.2 and 3.3).
+
+    <system> persona <voice start> <voice> <voice end> <human> words or frames <in audio> <voila> reply <eos>
+
+Recognition, translation and synthesis are chats whose request begins "Transcribe: ", "Translate to German: " or
+"Say: ". A spoken reply interleaves text and sound, each word just before its own frames:
+
+    Hello ▮▮▮▮▮ I ▮▮ am ▮▮ Voila ▮▮▮▮▮▮
+
+A call has no turns. Every frame holds both sides, and text takes no time:
+
+    own      <listen> <listen> <voila> Hello ▮ ▮ ▮ there ▮ ▮ <eos> <listen>
+    heard       ▮        ▮                   ▮ ▮ ▮       ▮ ▮          ▮
+
+The authors released neither sequence, so the details are ours. So is <listen>, where they may have had silent frames.
+"""
+
+import functools
+import re
+from itertools import pairwise
+from typing import Any
+
+from support.formats.chat import Token, Turn
+from support.formats.config import InputError
+from support.formats.conversation import SAY, Conversation, expect
+from voila.model import Codes, Frame, VoiceMark, VoilaModel
+from voila.rvq import LEVELS
+from voila.speaker import Vector, as_vector
+
+SIDES = "user", "assistant"
+
+
+class VoilaChat:
+    def __init__(self, model: VoilaModel) -> None:
+        self.model, self.marks = model, model.marks
+        self.encode_word = functools.lru_cache(2**16)(model.tokenizer.encode)
+
+    def words(self, text: str) -> list[list[int]]:
+        """Each word takes the space before it, so it has the same tokens whether it is written or spoken."""
+        return [self.encode_word(word) for word in re.findall(r"\s*\S+", " " + text.strip())]
+
+    def text(self, text: str) -> list[Token]:
+        return [token for word in self.words(text) for token in word]
+
+    def codes(self, part: dict) -> list[Codes]:
+        if part["type"] != "codes":
+            raise InputError(f"Voila trains on text and codes, not on {part['type']}; encode.py turns sound into codes")
+        for frame in part["codes"]:
+            if type(frame) is not list or [type(c) is int and 0 <= c < self.model.K for c in frame] != [True] * LEVELS:
+                raise InputError(f"a frame must be {LEVELS} codes from 0 to {self.model.K - 1}, not {frame!r:.60}")
+        return list(map(tuple, part["codes"]))
+
+    def interleave(self, part: dict) -> list[Token]:
+        """Any frames before the first word go with it."""
+        codes, words = self.codes(part), self.words(expect(part.get("text"), str, "a spoken reply's text"))
+        firsts = expect(part.get("first_frames"), list, "first_frames")
+        if len(firsts) != len(words) or {*map(type, firsts)} != {int} or [0, *firsts] != sorted([0, *firsts]):
+            raise InputError(f"first_frames must hold one frame for each of the text's {len(words)} words, in order")
+        tokens: list[Token] = []
+        for word, (start, end) in zip(words, pairwise([0, *firsts[1:], len(codes)])):
+            tokens += [*word, *(Frame(frame, None) for frame in codes[start:end])]
+        return tokens
+
+    def separate(self, tokens: list[Any]) -> tuple[str, list[Codes]]:
+        """What `interleave` joined."""
+        text = self.model.tokenizer.decode([t for t in tokens if isinstance(t, int) and t < self.marks.system])
+        return text.strip(), [token.own for token in tokens if isinstance(token, Frame)]  # type: ignore[misc]
+
+    def content(self, message: dict) -> list[Token]:
+        if message["role"] == "tool" or message.get("tool_calls"):
+            raise InputError("Voila's format has no tool calls")
+        tokens: list[Token] = []
+        for part in message["content"]:
+            if part["type"] == "text":
+                tokens += self.text(part["text"])
+            elif message["role"] == "assistant":
+                tokens += self.interleave(part)
+            else:
+                tokens += [Frame(self.marks.listen, frame) for frame in self.codes(part)]
+        return tokens
+
+    def voice(self, given: Any) -> Vector:
+        """A name in the model's library, or a vector."""
+        if given is None:
+            raise InputError('the assistant speaks, so the row needs a "voice": a name in the library, or a vector')
+        vector = self.model.library.saved(given) if isinstance(given, str) else as_vector(given)
+        if len(vector) != (width := self.model.voice_projector.in_features):
+            raise InputError(f"the voice has {len(vector)} numbers, and this model's voice_width is {width}")
+        return vector
+
+    def opening(self, conversation: Conversation, voice: Vector | None) -> list[Token]:
+        personas = (message for message in conversation.messages if message["role"] == "system")
+        tokens, m = [self.marks.system, *(token for persona in personas for token in self.content(persona))], self.marks
+        if voice is None:
+            return tokens
+        if script(conversation) is None:
+            return [*tokens, m.chat_voice_start, VoiceMark(m.chat_voice, voice), m.chat_voice_end]
+        return [*tokens, m.tts_voice_start, VoiceMark(m.tts_voice, voice), m.tts_voice_end]
+
+    def sequence(self, conversation: Conversation, voice: Vector | None) -> Turn:
+        turn = Turn(self.opening(conversation, voice), [])
+        for message in conversation.messages:
+            if message["role"] == "assistant":
+                turn.tokens += [self.marks.in_audio if speaks(message) else self.marks.in_text, self.marks.voila]
+                reply = self.content(message) + [self.marks.eos] * (message.get("finish_reason") != "length")
+                if message.get("weight") != 0:
+                    turn.supervised += range(len(turn.tokens), len(turn.tokens) + len(reply))
+                turn.tokens += reply
+            elif message["role"] != "system":
+                turn.tokens += [self.marks.human, *self.content(message)]
+        return turn
+
+    def call(self, conversation: Conversation, voice: Vector) -> Turn:
+        """Everything bears loss here, because keeping quiet is a decision too."""
+        said = {role: [p for m in conversation.messages if m["role"] == role for p in m["content"]] for role in SIDES}
+        heard, own, clock = [frame for part in said["user"] for frame in self.codes(part)], list[Any](), 0
+        for part in said["assistant"]:
+            reply, at = self.interleave(part), part.get("at")
+            if type(at) is not int or not clock <= at <= len(heard) - len(part["codes"]):
+                raise InputError(
+                    'each reply of a call needs a frame "at" which it starts, after the last, and must fit'
+                )
+            own += [Frame(self.marks.listen, None)] * (at - clock) + [self.marks.voila, *reply, self.marks.eos]
+            clock = at + len(part["codes"])
+        own += [Frame(self.marks.listen, None)] * (len(heard) - clock)
+        opening, frames = [*self.opening(conversation, voice), self.marks.in_duplex], iter(heard)
+        tokens = opening + [Frame(token.own, next(frames)) if isinstance(token, Frame) else token for token in own]
+        return Turn(tokens, list(range(len(opening), len(tokens))))
+
+    def turns(self, conversation: Conversation) -> list[Turn]:
+        """For training, as chat.Chat.turns."""
+        row = conversation.row or {}
+        if row.get("codec") not in (None, self.model.config["codec_stamp"]):
+            raise InputError(
+                f"these codes are another codec's; run encode.py with --codec {self.model.config['codec']}"
+            )
+        if row.get("duplex"):
+            return [self.call(conversation, self.voice(row.get("voice")))]
+        aloud = any(map(speaks, conversation.messages))
+        return [self.sequence(conversation, self.voice(row.get("voice")) if aloud else None)]
+
+    def prompt(self, conversation: Conversation, voice: Vector | None) -> list[Token]:
+        """With a voice the reply will be spoken, and without one, written."""
+        wanted = self.marks.in_audio if voice else self.marks.in_text
+        return [*self.sequence(conversation, voice).tokens, wanted, self.marks.voila]
+
+
+def speaks(message: dict) -> bool:
+    return message["role"] == "assistant" and any(part["type"] != "text" for part in message["content"])
+
+
+def script(conversation: Conversation) -> str | None:
+    """The text to read out, if that is what the last request asks for."""
+    match [message["content"] for message in conversation.messages if message["role"] == "user"]:
+        case [*_, [{"type": "text", "text": text}]] if text.startswith(SAY):
+            return text.removeprefix(SAY)
+    return None
