@@ -32,7 +32,7 @@ from support.scoring.respondents import (
     voila,
     whisper,
 )
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 Task = Literal[
     "asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"
@@ -165,7 +165,7 @@ class Exam:
                 if self.task in ("asr", "translation")
                 else whisper(SMALL_ENCODER, self.language)
             )
-            speak = partial(voila, Talker(self.model), ears, self.max_tokens)
+            speak = partial(voila, VoilaPipeline(self.model), ears, self.max_tokens)
             return partial(ask_and_mark, self.task, speak, judge=self.judge)
         reply = partial(remote, self.model) if is_remote else partial(local, fuse(load(self.model)))
         respond: Respondent = partial(reply, self.max_tokens, self.thinking)

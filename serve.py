@@ -32,7 +32,7 @@ from support.server.protocol import PCM, Refusal, describe_error
 from support.server.response import Assistant, launch
 from voice import Voice
 from voila.serve import DuplexSession, Host
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 QUICKSTART = "runs/quickstart/model"
 VOICE = "piper:en_US-ljspeech-medium"
@@ -178,7 +178,7 @@ async def models(assistant: Assistant | Host, request: web.Request) -> web.Strea
         "owned_by": "nanovoice",
     }
     if isinstance(assistant, Host):
-        voices = dict.fromkeys([assistant.voice, *assistant.talker.model.library.names()[:1000]])
+        voices = dict.fromkeys([assistant.voice, *assistant.pipeline.model.library.names()[:1000]])
         model |= {"tools": [], "examples": [], "voices": list(voices)}
     else:
         tools = assistant.engine.model.config.get("tools", [])
@@ -296,7 +296,7 @@ def main(
     if model_type(model) == "voila":
         if int8 or thinking or context != CONTEXT_TOKENS:
             raise InputError("a Voila model takes no --int8, --thinking or --context")
-        assistant = Host(Path(model).name, Talker(model), voice or "", temperature)
+        assistant = Host(Path(model).name, VoilaPipeline(model), voice or "", temperature)
     else:
         engine = Engine(fuse(load(model), int8), context)
         assistant = Assistant(

@@ -17,7 +17,7 @@ from support.layers.hardware import now
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
 from voila.duplex import Call
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 MODEL, PAPER_MS, REQUESTS = "runs/voila/model", 195, 16
 AUDIBLE = 0.02
@@ -26,8 +26,8 @@ AUDIBLE = 0.02
 def run() -> list[dict]:
     if not Path(MODEL).is_dir():
         raise InputError(f"there is no {MODEL} yet: run `make voila`")
-    talker, rng = Talker(MODEL), random.Random(0)
-    call = Call(talker.chat, talker.coder.codec, talker.voice(None))
+    pipeline, rng = VoilaPipeline(MODEL), random.Random(0)
+    call = Call(pipeline.chat, pipeline.codec, pipeline.voice(None))
     laps: dict[str, list[float]] = {"listening": [], "speaking": []}
     waits = []
     for text, _ in voila_data.exchanges(home.command, REQUESTS, test=True):
@@ -35,9 +35,9 @@ def run() -> list[dict]:
         sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
         for end in range(FRAME, len(sound) + 1, FRAME):
             start = now()
-            [beat] = call.hear(sound[end - FRAME : end])
-            audible = np.flatnonzero(np.abs(call.sound(beat)) > AUDIBLE)
-            laps["speaking" if beat.codes else "listening"].append(seconds := now() - start)
+            [output] = call.hear(sound[end - FRAME : end])
+            audible = np.flatnonzero(np.abs(call.sound(output)) > AUDIBLE)
+            laps["speaking" if output.codes else "listening"].append(seconds := now() - start)
             if len(audible) and not answered and end >= len(speech):
                 waits.append((end + audible[0] - len(speech)) / codec.RATE + seconds)
             answered |= len(audible) > 0  # an answer that cuts the caller off is not timed

@@ -209,9 +209,8 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
 
 
 def show(report: dict, out: Path, command: str) -> None:
-    print(
-        f"\nTool calls exactly right, on {report['test_sentences']} synthetic sentences and voices kept out of training:"
-    )
+    count = report["test_sentences"]
+    print(f"\nTool calls exactly right, on {count} synthetic sentences and voices kept out of training:")
     for name, accuracy in report["tool_accuracy"].items():
         print(f"  {accuracy:6.1%}  {name}")
     print(f"Silence or noise alone calls a tool {report['calls_on_noise']:.0%} of the time.")

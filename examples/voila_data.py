@@ -25,7 +25,7 @@ from support.formats.tables import write_rows
 from support.synthesis import augment, spoken, tts
 from support.synthesis.pool import cores, in_order
 from voila.codec import FRAME, FRAME_SECONDS, RATE
-from voila.word_times import speak_timed
+from voila.encode import speak_timed
 
 MAN, WOMAN, UNSEEN = (f"piper:en_{name}" for name in ("US-john-medium", "US-ljspeech-medium", "GB-cori-high"))
 # Few neural voices are to be had, so each of two is played at four pitches.

@@ -25,17 +25,16 @@ from support.synthesis import spoken
 from train import train
 from voila import codec
 from voila import eval as voila_eval
-from voila.encode import Coder
-from voila.speak import Talker, request
+from voila.encode import CorpusEncoder, speak_timed
+from voila.speak import VoilaPipeline, request
 from voila.speaker import Library
 from voila.train import VoilaRecipe
 from voila.turn_taking import recorded_call
-from voila.word_times import speak_timed
 
 OUT, CALLS = Path("runs/voila"), 50
 
 
-def prepare(out: Path, recipe: VoilaRecipe, coder: Coder, scale: float) -> None:
+def prepare(out: Path, recipe: VoilaRecipe, encoder: CorpusEncoder, scale: float) -> None:
     data, library = out / "data", Library(out / "voices")
     if not (data / "calls.jsonl").exists():  # the last file to be written
         print("1/5: voicing questions, answers and calls")
@@ -49,14 +48,14 @@ def prepare(out: Path, recipe: VoilaRecipe, coder: Coder, scale: float) -> None:
     print("3/5: turning sound into codes")
     for source in recipe.sources:
         if not Path(source.path).exists():
-            coder.write(data / f"{source.name}.jsonl", Path(source.path), stereo=source.name == "calls")
+            encoder.write(data / f"{source.name}.jsonl", Path(source.path), stereo=source.name == "calls")
 
 
-def unseen_voice(talker: Talker, out: Path, rows: list, recognise: Recogniser) -> dict:
+def unseen_voice(pipeline: VoilaPipeline, out: Path, rows: list, recognise: Recogniser) -> dict:
     """A speaker that neither the model nor the speaker encoder has heard: is the result clear, and is it like her?"""
-    reference, library = out / f"data/references/{len(voila_data.VOICES)}.flac", talker.model.library
+    reference, library = out / f"data/references/{len(voila_data.VOICES)}.flac", pipeline.model.library
     voice, texts = library.make(reference), [row.parts("audio")[0]["text"] for row in rows]
-    said = [speech.heard for speech in talker.reply((request(SAY + text), voice) for text in texts)]
+    said = [speech.heard for speech in pipeline.reply((request(SAY + text), voice) for text in texts)]
     wrong, words = np.sum([scoring.recognition(*pair)["wer"] for pair in zip(texts, recognise(said))], 0)
     audio.write(sample := out / "samples/unseen-voice.flac", np.concatenate(said))
     result = np.array(library.make(sample))
@@ -65,34 +64,34 @@ def unseen_voice(talker: Talker, out: Path, rows: list, recognise: Recogniser) -
     return {"wer": wrong / words, "nearest_trained_voice": nearest} | cosines
 
 
-def write_samples(talker: Talker, out: Path) -> None:
+def write_samples(pipeline: VoilaPipeline, out: Path) -> None:
     """An answer in each voice, and a call with the model on the left and a caller on the right."""
-    names = talker.model.library.names()
-    asked = [(request(spoken.spell(home.EXAMPLES[i % 6])), talker.voice(name)) for i, name in enumerate(names)]
-    for name, speech in zip(names, talker.reply(asked)):
+    names = pipeline.model.library.names()
+    asked = [(request(spoken.spell(home.EXAMPLES[i % 6])), pipeline.voice(name)) for i, name in enumerate(names)]
+    for name, speech in zip(names, pipeline.reply(asked)):
         audio.write(out / f"samples/{name}.flac", speech.waveform, codec.RATE)
-    audio.write(out / "samples/call.flac", recorded_call(talker), codec.RATE)
+    audio.write(out / "samples/call.flac", recorded_call(pipeline), codec.RATE)
 
 
 def score(out: Path, human: tuple[Path, ...], recognise: Recogniser, scale: float) -> dict:
     torch.manual_seed(0)
-    talker, data = Talker(out / "model"), out / "data"
+    pipeline, data = VoilaPipeline(out / "model"), out / "data"
     questions, readings = (list(open_corpus(data / f"test-{name}.jsonl")) for name in ("questions", "readings"))
     trained = open_corpus(data / "tts.jsonl")
     every_answer = [answer for _, answer in voila_data.exchanges(home.practice, 5000)]
     (out / "samples").mkdir(exist_ok=True)
-    write_samples(talker, out)
+    write_samples(pipeline, out)
     records = {
-        "asr": voila_eval.recognition(talker, questions),
+        "asr": voila_eval.recognition(pipeline, questions),
         "tts": voila_eval.synthesis(
-            talker, readings, recognise, [trained[-i] for i in range(1, 1 + scaled(240, scale))]
+            pipeline, readings, recognise, [trained[-i] for i in range(1, 1 + scaled(240, scale))]
         ),
-        "answers": voila_eval.answers(talker, questions, recognise, every_answer),
-        "turns": voila_eval.turns(talker, questions, scaled(CALLS, scale)),
-    } | {str(path): voila_eval.recognition(talker, list(open_corpus(path, "test"))) for path in human}
+        "answers": voila_eval.answers(pipeline, questions, recognise, every_answer),
+        "turns": voila_eval.turns(pipeline, questions, scaled(CALLS, scale)),
+    } | {str(path): voila_eval.recognition(pipeline, list(open_corpus(path, "test"))) for path in human}
     (out / "records.json").write_text(json.dumps(records, indent=1))
     report = {name: voila_eval.summarise(rows) for name, rows in records.items()}
-    return report | {"unseen_voice": unseen_voice(talker, out, readings[:24], recognise)}
+    return report | {"unseen_voice": unseen_voice(pipeline, out, readings[:24], recognise)}
 
 
 def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> None:
@@ -107,12 +106,12 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> No
     first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale, OUT) for n in (1, 2))
     check_human_speech(data)
     # Every part is loaded now, so that a broken install fails in seconds.
-    coder, recognise = Coder(), whisper(SMALL_ENCODER, "en")
+    encoder, recognise = CorpusEncoder(), whisper(SMALL_ENCODER, "en")
     for voice in (voila_data.MAN, voila_data.WOMAN, voila_data.UNSEEN):
         speak_timed("Hello.", voice, 1.0, codec.RATE)
     scoring.recognition("Hello.", "Hello.")
     keep_to_scale(out, scale)
-    prepare(out, first, coder, scale)
+    prepare(out, first, encoder, scale)
     print("4/5: training, in two stages")
     train(first, out / "stage1")
     train(second, out)

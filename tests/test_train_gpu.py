@@ -66,4 +66,4 @@ def test_voila_on_cuda_follows_the_cpu_and_takes_a_call(tmp_path):
     here, there = (codec.load(tmp_path / "codec", device) for device in ("cuda", "cpu"))
     assert (here.encode(sound) == there.encode(sound)).float().mean() > 0.9
     call = Call(chat, here, chat.voice("ada"))
-    assert len([call.sound(beat) for beat in call.hear(sound)]) == 20
+    assert len([call.sound(output) for output in call.hear(sound)]) == 20

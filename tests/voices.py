@@ -99,9 +99,9 @@ def write_call(folder, alignments, seconds=4, channels=2):
     return folder / "calls.jsonl"
 
 
-def follow_a_script(talker, monkeypatch):
+def follow_a_script(pipeline, monkeypatch):
     """The model listens for two frames, says a word in three, and starts again."""
-    m = talker.model.marks
-    choices = cycle([m.listen, m.voila, *talker.chat.text("Hello"), m.frame, m.frame, m.frame, m.eos])
-    monkeypatch.setattr(talker.model, "choose", lambda *args, **kwargs: next(choices))
-    return talker
+    m = pipeline.model.marks
+    choices = cycle([m.listen, m.voila, *pipeline.chat.text("Hello"), m.frame, m.frame, m.frame, m.eos])
+    monkeypatch.setattr(pipeline.model, "choose", lambda *args, **kwargs: next(choices))
+    return pipeline

@@ -30,7 +30,7 @@ MAX_WORD_TOKENS = 24  # between two frames, after which the model has to stop: t
 
 
 @dataclass
-class Beat:
+class FrameOutput:
     """What the model does during the next frame."""
 
     text: str = ""
@@ -47,29 +47,33 @@ class Call:
         self.opening, self.limit = len(self.tokens), min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
         if self.opening > self.limit // 4:
             raise InputError(f"the persona is too long: this model leaves it {self.limit // 4} tokens")
-        self.context, self.saying, self.unheard = Context(), Beat(), np.zeros(0, np.float32)
-        self.ears: codec.Past = {}
-        self.mouth: codec.Past = {}
+        self.context, self.saying, self.unheard = Context(), FrameOutput(), np.zeros(0, np.float32)
+        self.encoder_state: codec.Past = {}
+        self.decoder_state: codec.Past = {}
 
-    def hear(self, samples: np.ndarray) -> list[Beat]:
-        """(N,), of any length -> a beat for each frame that they complete."""
+    def hear(self, samples: np.ndarray) -> list[FrameOutput]:
+        """(N,), of any length -> an output for each frame that they complete."""
         samples = np.concatenate([self.unheard, samples])
         whole, self.unheard = np.split(samples, [len(samples) // FRAME * FRAME])
-        return [self.step(tuple(codes)) for codes in self.codec.encode(whole, self.ears).tolist()] if len(whole) else []
+        return (
+            [self.step(tuple(codes)) for codes in self.codec.encode(whole, self.encoder_state).tolist()]
+            if len(whole)
+            else []
+        )
 
-    def sound(self, beat: Beat) -> np.ndarray:
+    def sound(self, output: FrameOutput) -> np.ndarray:
         """A frame of sound, or nothing. Each reply is a stream of its own, as it was when it was encoded."""
-        if beat.codes is None:
-            self.mouth = {}
-        return self.codec.decode(torch.tensor([beat.codes] if beat.codes else []), self.mouth)
+        if output.codes is None:
+            self.decoder_state = {}
+        return self.codec.decode(torch.tensor([output.codes] if output.codes else []), self.decoder_state)
 
-    def step(self, heard: Codes) -> Beat:
+    def step(self, heard: Codes) -> FrameOutput:
         """The frame that has just passed held `heard`, and whatever the model was `saying`."""
         self.tokens.append(Frame(self.saying.codes or self.marks.listen, heard))
         self.forget()
         written, codes = self.decide(speaking=self.saying.codes is not None)
         self.tokens += written
-        self.saying = Beat(self.model.tokenizer.decode([t for t in written if t < self.marks.system]), codes)
+        self.saying = FrameOutput(self.model.tokenizer.decode([t for t in written if t < self.marks.system]), codes)
         return self.saying
 
     @torch.inference_mode()

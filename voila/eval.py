@@ -29,7 +29,7 @@ from support.scoring.respondents import Recogniser, voila, whisper
 from voila import codec
 from voila.duplex import Call
 from voila.sequence import script
-from voila.speak import MAX_TOKENS, Speech, Talker, request
+from voila.speak import MAX_TOKENS, Speech, VoilaPipeline, request
 from voila.speaker import BANDS, Vector, speech_columns
 from voila.turn_taking import Caller, converse
 
@@ -37,9 +37,9 @@ FOLDS = 4
 Record = dict  # what was "wanted" and "got", and its "marks", as in exam.py
 
 
-def voice_of(talker: Talker, row: Conversation) -> Vector:
+def voice_of(pipeline: VoilaPipeline, row: Conversation) -> Vector:
     with located(row.where):
-        return talker.chat.voice((row.row or {}).get("voice") or talker.default_voice)
+        return pipeline.chat.voice((row.row or {}).get("voice") or pipeline.default_voice)
 
 
 def first_clip(row: Conversation) -> dict:
@@ -48,10 +48,10 @@ def first_clip(row: Conversation) -> dict:
     return row.parts("audio")[0]
 
 
-def recognition(talker: Talker, rows: list[Conversation]) -> list[Record]:
+def recognition(pipeline: VoilaPipeline, rows: list[Conversation]) -> list[Record]:
     """A clip that is too long for the model counts as not heard."""
     clips = [first_clip(row) for row in rows]
-    replies = voila(talker, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
+    replies = voila(pipeline, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
     pairs = [(part["text"], getattr(reply, "content", "")) for part, reply in zip(clips, replies)]
     return [{"wanted": wanted, "got": got, "marks": scoring.recognition(wanted, got)} for wanted, got in pairs]
 
@@ -75,7 +75,7 @@ def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable
 
 
 def synthesis(
-    talker: Talker, rows: list[Conversation], recognise: Recogniser, examples: Sequence[Conversation] = ()
+    pipeline: VoilaPipeline, rows: list[Conversation], recognise: Recogniser, examples: Sequence[Conversation] = ()
 ) -> list[Record]:
     """Each row asks "Say: ...", and has a recording of that in its voice.
 
@@ -84,9 +84,9 @@ def synthesis(
     for row in (everything := [*rows, *examples]):
         if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
             raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
-    voices, mimi = [voice_of(talker, row) for row in everything], talker.coder.codec
+    voices, mimi = [voice_of(pipeline, row) for row in everything], pipeline.codec
     clips = [row.parts("audio")[-1]["clip"] for row in everything]
-    made = [speech.heard for speech in talker.reply(zip((question(row)[0] for row in rows), voices))]
+    made = [speech.heard for speech in pipeline.reply(zip((question(row)[0] for row in rows), voices))]
     real = [Speech("", mimi.decode(mimi.encode(clip.at(codec.RATE)))).heard for clip in clips]
     records: list[Record] = []
     for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
@@ -115,12 +115,12 @@ def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
 
 
 def answers(
-    talker: Talker, rows: list[Conversation], recognise: Recogniser, rivals: Sequence[str] = ()
+    pipeline: VoilaPipeline, rows: list[Conversation], recognise: Recogniser, rivals: Sequence[str] = ()
 ) -> list[Record]:
     """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges."""
     asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
-    requests = list(zip(asked, (voice_of(talker, row) for row in rows)))
-    said, direct = list(talker.reply(requests)), talker.reply(requests, direct=True)
+    requests = list(zip(asked, (voice_of(pipeline, row) for row in rows)))
+    said, direct = list(pipeline.reply(requests)), pipeline.reply(requests, direct=True)
     records, known = [], list({*wanted, *rivals})
     for speech, due, heard in zip(said, wanted, recognise([speech.heard for speech in said])):
         marks = {"accuracy": [is_right(heard, due, known), 1]}
@@ -130,7 +130,7 @@ def answers(
     return records
 
 
-def turns(talker: Talker, rows: list[Conversation], calls: int) -> list[Record]:
+def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int) -> list[Record]:
     """The requests are the rows' own words, spoken live by espeak."""
     pairs = [(text_of(chat.messages[-1]), text_of(reply)) for chat, reply in map(question, rows)]
     # A request must be long enough to pause in, and its answer to be interrupted well before its end.
@@ -139,7 +139,7 @@ def turns(talker: Talker, rows: list[Conversation], calls: int) -> list[Record]:
         raise InputError("this task needs requests of four words or more, with answers of five or more")
     records, rng, callers = [], random.Random(0), voila_data.callers(test=True)
     for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
-        call, asked = Call(talker.chat, talker.coder.codec, voice_of(talker, row)), rng.choices(requests, k=5)
+        call, asked = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, row)), rng.choices(requests, k=5)
         records.append({"asked": asked, "marks": converse(Caller(call, rng.choice(callers), rng), list(asked))})
     return records
 
@@ -167,13 +167,13 @@ def main(
     """
     if json and (json.is_dir() or json.resolve() == data.resolve()):
         raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
-    rows, talker = list(open_corpus(data, "test")), Talker(model)
+    rows, pipeline = list(open_corpus(data, "test")), VoilaPipeline(model)
     torch.manual_seed(0)
     if task == "turns":
-        records = turns(talker, rows, len(rows))
+        records = turns(pipeline, rows, len(rows))
     else:
         examine = synthesis if task == "tts" else answers
-        records = examine(talker, rows, whisper(recogniser, "en"))
+        records = examine(pipeline, rows, whisper(recogniser, "en"))
     report = summarise(records)
     for name, (low, high) in report["intervals"].items():
         print(f"{name:24}{report[name]:7.3f}  [{low:.3f}, {high:.3f}]")

@@ -32,7 +32,7 @@ from support.formats.tokenizer import Tokenizer
 from support.layers.architecture import DecoderConfig
 from support.layers.attention import Attend, AttentionSpec
 from support.layers.hardware import hardware
-from voila.rvq import LEVELS
+from voila.codec import LEVELS
 from voila.speaker import Library, Vector
 
 Codes = tuple[int, ...]

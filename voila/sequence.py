@@ -23,8 +23,8 @@ from typing import Any
 from support.formats.chat import Token, Turn
 from support.formats.config import InputError
 from support.formats.conversation import SAY, Conversation, expect
+from voila.codec import LEVELS
 from voila.model import Codes, Frame, VoiceMark, VoilaModel
-from voila.rvq import LEVELS
 from voila.speaker import Vector, as_vector
 
 SIDES = "user", "assistant"

@@ -13,11 +13,10 @@ import numpy as np
 
 from support.formats.conversation import expect, from_base64
 from support.server.protocol import PCM, Refusal, Settings, new_id, pick, take_event, write_event
-from voila.codec import FRAME
-from voila.duplex import Beat, Call
+from voila.codec import FRAME, LEVELS
+from voila.duplex import Call, FrameOutput
 from voila.model import TEMPERATURE
-from voila.rvq import LEVELS
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 MAX_PERSONA = 10_000  # characters
 
@@ -25,20 +24,20 @@ MAX_PERSONA = 10_000  # characters
 class Host:
     """What all calls share."""
 
-    def __init__(self, name: str, talker: Talker, voice: str = "", temperature: float | None = None) -> None:
-        self.name, self.talker, self.thread = name, talker, ThreadPoolExecutor(1, "model")
-        self.voice = voice or talker.default_voice
+    def __init__(self, name: str, pipeline: VoilaPipeline, voice: str = "", temperature: float | None = None) -> None:
+        self.name, self.pipeline, self.thread = name, pipeline, ThreadPoolExecutor(1, "model")
+        self.voice = voice or pipeline.default_voice
         self.temperature = TEMPERATURE if temperature is None else temperature
 
     def warm_up(self) -> None:
         call = self.call(self.voice)
         call.hear(np.zeros(FRAME, np.float32))
-        call.sound(Beat(codes=(0,) * LEVELS))
+        call.sound(FrameOutput(codes=(0,) * LEVELS))
 
     def call(self, voice: str, persona: str = "") -> Call:
         """A client's voice is only ever a name in the library, never a path."""
-        chat = self.talker.chat
-        return Call(chat, self.talker.coder.codec, chat.voice(voice), persona, self.temperature)
+        chat = self.pipeline.chat
+        return Call(chat, self.pipeline.codec, chat.voice(voice), persona, self.temperature)
 
 
 class DuplexSession:
@@ -80,31 +79,31 @@ class DuplexSession:
             raise Refusal("invalid_value", f"instructions may have {MAX_PERSONA} characters")
         if (voice, persona) != (self.voice, self.persona):
             self.call, self.voice, self.persona = self.host.call(voice, persona), voice, persona
-            self.tell(Beat(), np.zeros(0))
+            self.tell(FrameOutput(), np.zeros(0))
         self.describe("session.updated")
 
     async def append(self, sound: bytes) -> None:
-        def work(samples: np.ndarray) -> list[tuple[Beat, np.ndarray]]:
-            return [(beat, self.call.sound(beat)) for beat in self.call.hear(samples)]
+        def work(samples: np.ndarray) -> list[tuple[FrameOutput, np.ndarray]]:
+            return [(output, self.call.sound(output)) for output in self.call.hear(samples)]
 
         sound = self.odd_byte + sound
         samples, self.odd_byte = PCM.decode(sound), sound[len(sound) // 2 * 2 :]
         for start in range(0, len(samples), FRAME):  # a frame at a time, since other callers are waiting
             loop = asyncio.get_running_loop()
-            for beat, waveform in await loop.run_in_executor(self.host.thread, work, samples[start : start + FRAME]):
-                self.tell(beat, waveform)
+            for output, waveform in await loop.run_in_executor(self.host.thread, work, samples[start : start + FRAME]):
+                self.tell(output, waveform)
 
-    def tell(self, beat: Beat, waveform: np.ndarray) -> None:
-        if beat.codes and not self.reply:
+    def tell(self, output: FrameOutput, waveform: np.ndarray) -> None:
+        if output.codes and not self.reply:
             ids = {"response_id": new_id("resp"), "item_id": new_id("item")}
             self.reply, self.transcript = ids | {"output_index": 0, "content_index": 0}, ""
             self.emit("response.created", response=self.response("in_progress"))
             self.emit("conversation.item.added", item=self.item("in_progress"))
-        if beat.codes and beat.text:
-            text = beat.text if self.transcript else beat.text.lstrip()
+        if output.codes and output.text:
+            text = output.text if self.transcript else output.text.lstrip()
             self.transcript += text
             self.emit("response.output_audio_transcript.delta", **self.reply, delta=text)
-        if beat.codes:
+        if output.codes:
             self.emit(
                 "response.output_audio.delta", **self.reply, delta=base64.b64encode(PCM.encode(waveform)).decode()
             )

@@ -23,7 +23,7 @@ from support.formats.config import InputError, cli, located
 from support.formats.conversation import SAY, TRANSCRIBE, Conversation
 from support.synthesis import spoken
 from voila import codec
-from voila.encode import Coder
+from voila.encode import CorpusEncoder
 from voila.model import TEMPERATURE, Frame, VoilaModel, load
 from voila.sequence import VoilaChat, script
 from voila.speaker import Vector
@@ -73,13 +73,15 @@ def complete(model: VoilaModel, batch: list[Utterance], temperature: float, max_
                 utterance.tokens += utterance.words.pop(0) if utterance.words else [marks.eos]
 
 
-class Talker:
+class VoilaPipeline:
     """A saved Voila model, with its codec."""
 
     def __init__(self, name: str | Path) -> None:
-        model = load(name)
-        self.model, self.chat, self.coder = model, VoilaChat(model), Coder(model.config["codec"])
-        self.default_voice = next(iter(model.library.names()), "default")
+        self.model = load(name)
+        self.chat = VoilaChat(self.model)
+        self.encoder = CorpusEncoder(self.model.config["codec"])
+        self.codec = self.encoder.codec
+        self.default_voice = next(iter(self.model.library.names()), "default")
 
     def voice(self, given: str | None) -> Vector:
         """A name in the model's library, a recording, or a .json vector. By default, the library's first voice."""
@@ -90,12 +92,12 @@ class Talker:
 
     def begin(self, conversation: Conversation, voice: Vector | None) -> Utterance:
         with located(conversation.where):
-            prompt, text = self.chat.prompt(self.coder.chat(conversation), voice), voice and script(conversation)
+            prompt, text = self.chat.prompt(self.encoder.chat(conversation), voice), voice and script(conversation)
             if len(prompt) >= (limit := self.model.decoder.config.max_position_embeddings):
                 raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
         return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
-    def rehearse(self, conversations: list[Conversation], batch: list[Utterance], max_tokens: int) -> None:
+    def write_first(self, conversations: list[Conversation], batch: list[Utterance], max_tokens: int) -> None:
         """Give each spoken answer that has no words yet those of a written one."""
         unscripted = [(u, self.begin(c, None)) for c, u in zip(conversations, batch) if u.aloud and u.words is None]
         complete(self.model, [written for _, written in unscripted], 0, max_tokens)
@@ -114,13 +116,13 @@ class Talker:
         while asked := list(islice(remaining, BATCH_SIZE)):
             batch = [self.begin(*request) for request in asked]
             if not direct:
-                self.rehearse([conversation for conversation, _ in asked], batch, max_tokens)
+                self.write_first([conversation for conversation, _ in asked], batch, max_tokens)
             complete(self.model, batch, temperature, max_tokens)
             for (conversation, voice), utterance in zip(asked, batch):
                 if voice and script(conversation) and utterance.tokens[-1] != self.model.marks.eos:
                     raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
                 text, codes = self.chat.separate(utterance.tokens[utterance.start :])
-                yield Speech(text, self.coder.codec.decode(torch.tensor(codes)))
+                yield Speech(text, self.codec.decode(torch.tensor(codes)))
 
 
 def request(text: str = "", clip: Clip | None = None, persona: str = "") -> Conversation:
@@ -163,8 +165,8 @@ def main(
     if out and out.resolve() in [Path(given).resolve() for given in (clip, voice) if given]:
         raise InputError(f"--out {out} would overwrite the recording that was given")
     text = SAY + spoken.spell(say) if say else TRANSCRIBE if transcribe else spoken.spell(prompt)
-    talker, asked = Talker(model), request(text, Clip(clip) if clip else None, persona)
-    [speech] = talker.reply([(asked, talker.voice(voice) if out else None)], temperature, direct=direct)
+    pipeline, asked = VoilaPipeline(model), request(text, Clip(clip) if clip else None, persona)
+    [speech] = pipeline.reply([(asked, pipeline.voice(voice) if out else None)], temperature, direct=direct)
     print(speech.text)
     if out:
         audio.write(out, speech.waveform, codec.RATE)

@@ -20,8 +20,8 @@ from support.formats.conversation import Conversation
 from support.formats.tokenizer import byte_tokenizer
 from support.training.recipe import Recipe
 from voila import codec
+from voila.codec import LEVELS
 from voila.model import VOILA, AudioTransformer, Marks, VoilaModel, code_rows, open_voila
-from voila.rvq import LEVELS
 from voila.sequence import VoilaChat
 from voila.speaker import WIDTH
 

@@ -10,8 +10,8 @@ from support.scoring import scoring
 from support.synthesis import spoken
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
-from voila.duplex import Beat, Call
-from voila.speak import Talker
+from voila.duplex import Call, FrameOutput
+from voila.speak import VoilaPipeline
 
 ANSWER_WITHIN, YIELD_WITHIN = 1.0, 0.48  # seconds
 
@@ -22,14 +22,14 @@ class Caller:
     def __init__(self, call: Call, voice: str, rng: random.Random) -> None:
         self.call, self.voice, self.rng, self.gain = call, voice, rng, rng.uniform(0.2, 1)
         self.noise, self.speaking, self.text = np.random.default_rng(rng.getrandbits(32)), [False], ""
-        self.sent, self.beats = list[np.ndarray](), [Beat()]
+        self.sent, self.outputs = list[np.ndarray](), [FrameOutput()]
 
     def send(self, speech: np.ndarray) -> None:
         self.sent.append((self.gain * speech + self.noise.normal(0, 5e-4, len(speech))).astype(np.float32))
-        for beat in self.call.hear(self.sent[-1]):
-            self.beats.append(beat)
-            self.speaking.append(beat.codes is not None)
-            self.text += beat.text
+        for output in self.call.hear(self.sent[-1]):
+            self.outputs.append(output)
+            self.speaking.append(output.codes is not None)
+            self.text += output.text
 
     @property
     def now(self) -> float:
@@ -85,12 +85,12 @@ def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
     return marks
 
 
-def recorded_call(talker: Talker) -> np.ndarray:
+def recorded_call(pipeline: VoilaPipeline) -> np.ndarray:
     """(N, 2): one such call, to listen to."""
-    call = Call(talker.chat, talker.coder.codec, talker.voice(None))
+    call = Call(pipeline.chat, pipeline.codec, pipeline.voice(None))
     caller = Caller(call, "espeak:en-us+f3", random.Random(0))
     converse(caller, [spoken.spell(text) for text in [*home.EXAMPLES[:4], home.EXAMPLES[0]]])
     caller.wait(3)
-    own = np.concatenate([np.pad(sound, (0, FRAME - len(sound))) for sound in map(call.sound, caller.beats)])
+    own = np.concatenate([np.pad(sound, (0, FRAME - len(sound))) for sound in map(call.sound, caller.outputs)])
     user = np.concatenate(caller.sent)
     return np.stack([own[: len(user)], user], 1)

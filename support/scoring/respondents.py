@@ -28,7 +28,7 @@ from support.formats.released import SMALL_ENCODER
 from support.formats.tool_calls import Reply
 from support.layers.hardware import hardware
 from support.scoring.questions import as_text, text_of
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 Respondent = Callable[[list[Conversation]], list[Reply | InputError]]
 Recogniser = Callable[[list[np.ndarray]], list[str]]
@@ -68,13 +68,13 @@ def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conve
 
 
 def voila(
-    talker: Talker, recognise: Recogniser | None, max_tokens: int, batch: list[Conversation]
+    pipeline: VoilaPipeline, recognise: Recogniser | None, max_tokens: int, batch: list[Conversation]
 ) -> list[Reply | InputError]:
     """With a recogniser, Voila answers aloud, and its reply is what was heard of that (Voila, 4.2)."""
-    voice, replies = talker.voice(None) if recognise else None, list[Reply | InputError]()
+    voice, replies = pipeline.voice(None) if recognise else None, list[Reply | InputError]()
     for conversation in batch:
         try:
-            [speech] = talker.reply([(conversation, voice)], max_tokens=max_tokens)
+            [speech] = pipeline.reply([(conversation, voice)], max_tokens=max_tokens)
             replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
         except InputError as error:
             replies.append(error)

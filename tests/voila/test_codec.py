@@ -11,8 +11,7 @@ from support.formats.config import InputError
 from support.formats.tables import write_rows
 from support.synthesis import tts
 from voila import codec, train_codec
-from voila.codec import FRAME, RATE
-from voila.rvq import Quantizer
+from voila.codec import FRAME, RATE, Quantizer
 
 
 def test_mimi_equals_transformers_past_its_sliding_window():
@@ -28,11 +27,13 @@ def test_mimi_equals_transformers_past_its_sliding_window():
 
 @pytest.mark.parametrize("piece", [1, 3, 11])
 def test_streamed_equals_whole(piece):
-    tokenizer, waveform, ears, mouth = tiny_codec(), noise(29, seed=1), {}, {}
+    tokenizer, waveform, encoder_state, decoder_state = tiny_codec(), noise(29, seed=1), {}, {}
     whole = tokenizer.encode(waveform)
-    streamed = [tokenizer.encode(waveform[i : i + piece * FRAME], ears) for i in range(0, 29 * FRAME, piece * FRAME)]
+    streamed = [
+        tokenizer.encode(waveform[i : i + piece * FRAME], encoder_state) for i in range(0, 29 * FRAME, piece * FRAME)
+    ]
     assert len(whole.unique(dim=0)) > 15 and torch.equal(torch.cat(streamed), whole)
-    played = np.concatenate([tokenizer.decode(codes, mouth) for codes in streamed])
+    played = np.concatenate([tokenizer.decode(codes, decoder_state) for codes in streamed])
     np.testing.assert_allclose(played, tokenizer.decode(whole), atol=1e-4)
 
 

@@ -13,12 +13,12 @@ from serve import Gate, serving
 from support.server.protocol import PCM
 from voila.codec import FRAME
 from voila.serve import Host
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    return Host("tiny", follow_a_script(Talker(tiny_voila(tmp_path)), monkeypatch), temperature=0)
+    return Host("tiny", follow_a_script(VoilaPipeline(tiny_voila(tmp_path)), monkeypatch), temperature=0)
 
 
 @asynchronous
@@ -27,7 +27,7 @@ async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
         assert (await (await client.get(f"{address}/v1/models")).json())["data"][0]["voices"] == ["ada", "bob"]
         socket = await client.ws_connect(f"{address}/v1/realtime")
         assert (await socket.receive_json())["session"]["audio"]["output"]["voice"] == "ada"
-        for voice, kind in (str(host.talker.model.library.path("bob")), "error"), ("bob", "session.updated"):
+        for voice, kind in (str(host.pipeline.model.library.path("bob")), "error"), ("bob", "session.updated"):
             await socket.send_json({"type": "session.update", "session": {"audio": {"output": {"voice": voice}}}})
             assert (await socket.receive_json())["type"] == kind
         sound = PCM.encode(noise(5))
@@ -42,7 +42,7 @@ async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
     played = [PCM.decode(base64.b64decode(e["delta"])) for e in events if e["type"] == "response.output_audio.delta"]
     call = host.call("bob")
     expected = np.concatenate(
-        [call.sound(beat) for frame in PCM.decode(sound).reshape(-1, FRAME) for beat in call.hear(frame)]
+        [call.sound(output) for frame in PCM.decode(sound).reshape(-1, FRAME) for output in call.hear(frame)]
     )
     assert len(expected) == 3 * FRAME
     np.testing.assert_allclose(np.concatenate(played), expected.clip(-1, 1), atol=1e-3)

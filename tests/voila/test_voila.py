@@ -41,7 +41,7 @@ from voila.duplex import Call
 from voila.model import Frame, VoiceMark
 from voila.model import load as load_voila
 from voila.sequence import VoilaChat
-from voila.speak import Talker
+from voila.speak import VoilaPipeline
 from voila.train import with_codes
 
 HEARD = {"type": "codes", "codes": frames(7, 8)}
@@ -61,7 +61,7 @@ def chat(saved):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    return Talker(run(toy_recipe(folder), folder / "run") / "model")
+    return VoilaPipeline(run(toy_recipe(folder), folder / "run") / "model")
 
 
 def sequence(chat, *messages, **row):
@@ -208,17 +208,20 @@ def test_a_trained_model_reads_out_in_the_requested_voice_and_transcribes(traine
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_trained_model_takes_its_own_turns_with_the_very_tokens_of_training(trained, interrupted):
     row = toy_call(3, "bob", interrupted)
-    call = Call(trained.chat, trained.coder.codec, trained.voice("bob"), temperature=0)
-    beats = [call.step(tuple(frame)) for frame in row["messages"][0]["content"][0]["codes"]]
+    call = Call(trained.chat, trained.codec, trained.voice("bob"), temperature=0)
+    outputs = [call.step(tuple(frame)) for frame in row["messages"][0]["content"][0]["codes"]]
     assert call.tokens == sequence(trained.chat, *row["messages"], voice="bob", duplex=True).tokens
-    assert "".join(beat.text for beat in beats) == (" Hello" if interrupted else " Hello there")
-    assert [i for i, beat in enumerate(beats) if beat.codes] == list(range(7, 10 if interrupted else 13))
+    assert "".join(output.text for output in outputs) == (" Hello" if interrupted else " Hello there")
+    assert [i for i, output in enumerate(outputs) if output.codes] == list(range(7, 10 if interrupted else 13))
 
 
 def test_a_call_is_the_same_however_its_sound_is_cut(chat, saved):
     tokenizer, sound = codec.load(saved / "codec"), noise(40, seed=2)
     calls = [Call(chat, tokenizer, chat.voice("ada"), temperature=0) for _ in range(2)]
-    whole, pieces = calls[0].hear(sound), [beat for piece in np.array_split(sound, 97) for beat in calls[1].hear(piece)]
+    whole, pieces = (
+        calls[0].hear(sound),
+        [output for piece in np.array_split(sound, 97) for output in calls[1].hear(piece)],
+    )
     assert len(whole) == 40 and whole == pieces and calls[0].tokens == calls[1].tokens
 
 
@@ -233,14 +236,14 @@ def held_bytes(thing):
 
 
 def test_a_call_of_ten_minutes_keeps_its_memory_flat(saved, monkeypatch):
-    talker = follow_a_script(Talker(saved), monkeypatch)
-    call, sizes, frames_spoken = Call(talker.chat, talker.coder.codec, talker.voice("ada")), [], 0
-    monkeypatch.setattr(talker.model.audio_transformer, "sample", lambda *args: [(1, 2, 3, 4)])  # it keeps nothing
+    pipeline = follow_a_script(VoilaPipeline(saved), monkeypatch)
+    call, sizes, frames_spoken = Call(pipeline.chat, pipeline.codec, pipeline.voice("ada")), [], 0
+    monkeypatch.setattr(pipeline.model.audio_transformer, "sample", lambda *args: [(1, 2, 3, 4)])  # it keeps nothing
     for _ in range(150):  # of 4 s each
-        beats = call.hear(noise(50))
-        frames_spoken += sum(bool(beat.codes) for beat in beats)
-        call.sound(beats[1])  # never a quiet one, so this stream is never started afresh
-        sizes.append(held_bytes((call.ears, call.mouth, call.context.cache.layers)))
+        outputs = call.hear(noise(50))
+        frames_spoken += sum(bool(output.codes) for output in outputs)
+        call.sound(outputs[1])  # never a quiet one, so this stream is never started afresh
+        sizes.append(held_bytes((call.encoder_state, call.decoder_state, call.context.cache.layers)))
         assert len(call.tokens) < 160
     assert frames_spoken == 4500 and max(sizes[15:]) == max(sizes[:15])
 

@@ -18,22 +18,22 @@ from support.synthesis import tts
 from voila import codec, encode
 from voila import eval as voila_eval
 from voila.codec import FRAME
-from voila.duplex import Beat
+from voila.duplex import FrameOutput
+from voila.encode import find_starts, speak_timed
 from voila.speak import Speech
 from voila.speaker import Library
 from voila.turn_taking import Caller, converse
-from voila.word_times import find_starts, speak_timed
 
 TEXT = "Turn on the kitchen lights, and set a timer for twenty minutes."
 
 
 @pytest.fixture
-def coder(tmp_path):
-    return encode.Coder(tiny_parts(tmp_path).voila.codec)
+def encoder(tmp_path):
+    return encode.CorpusEncoder(tiny_parts(tmp_path).voila.codec)
 
 
-def encoded(coder, path, stereo=False):
-    coder.write(path, path.with_name("codes.jsonl"), stereo)
+def encoded(encoder, path, stereo=False):
+    encoder.write(path, path.with_name("codes.jsonl"), stereo)
     return [json.loads(line) for line in path.with_name("codes.jsonl").read_text().splitlines()]
 
 
@@ -46,38 +46,38 @@ def test_the_aligner_finds_another_speakers_words(voice, speed):
         find_starts(np.zeros(800, np.float32), TEXT)
 
 
-def test_word_times_come_from_the_file_or_else_from_the_aligner(coder, tmp_path):
+def test_word_times_come_from_the_file_or_else_from_the_aligner(encoder, tmp_path):
     waveform, starts = speak_timed("Hello there, Voila.", "espeak:en-us", 1.0, audio.RATE)
     audio.write(tmp_path / "a.wav", waveform)
     part = {"type": "audio", "path": "a.wav", "text": "Hello there, Voila."}
     write_rows(
         tmp_path / "a.jsonl", [voila_data.chat([part], [p], "ada") for p in (part | {"starts": [0, 0.16, 0.8]}, part)]
     )
-    given, aligned = (row["messages"][1]["content"][0] for row in encoded(coder, tmp_path / "a.jsonl"))
+    given, aligned = (row["messages"][1]["content"][0] for row in encoded(encoder, tmp_path / "a.jsonl"))
     assert given["first_frames"] == [0, 2, 10] and np.allclose(aligned["first_frames"], np.array(starts) / 0.08, atol=1)
-    assert given["codes"] == coder.codec.encode(audio.read(tmp_path / "a.wav", to_rate=codec.RATE)).tolist()
+    assert given["codes"] == encoder.codec.encode(audio.read(tmp_path / "a.wav", to_rate=codec.RATE)).tolist()
     for wrong, cause in ([0, 1], "3 words"), ([0, 1, 60], "after its clip"):
         write_rows(tmp_path / "a.jsonl", [voila_data.chat(["hi"], [part | {"starts": wrong}], "ada")])
         with pytest.raises(InputError, match=f"a.jsonl, line 1.*{cause}"):
-            encoded(coder, tmp_path / "a.jsonl")
+            encoded(encoder, tmp_path / "a.jsonl")
 
 
 def words(*times):
     return [["word", pair, "SPEAKER_MAIN"] for pair in times]
 
 
-def test_a_stereo_recording_becomes_a_call_with_the_assistant_on_the_left(coder, tmp_path):
+def test_a_stereo_recording_becomes_a_call_with_the_assistant_on_the_left(encoder, tmp_path):
     alignments = [*words([0.8, 1.0], [1.1, 1.6]), ["hm", [1, 2], "SPEAKER_2"], *words([3.0, 3.2])]
-    [row] = encoded(coder, write_call(tmp_path, alignments), stereo=True)
+    [row] = encoded(encoder, write_call(tmp_path, alignments), stereo=True)
     heard, first, second = (message["content"][0] for message in row["messages"])
     left, right = audio.read(tmp_path / "call.wav", to_rate=codec.RATE, stereo=True).T
-    assert heard["codes"] == coder.codec.encode(right).tolist() and row["duplex"] and row["voice"] == "ada"
-    assert first["codes"] == coder.codec.encode(left[10 * FRAME : 20 * FRAME]).tolist()
+    assert heard["codes"] == encoder.codec.encode(right).tolist() and row["duplex"] and row["voice"] == "ada"
+    assert first["codes"] == encoder.codec.encode(left[10 * FRAME : 20 * FRAME]).tolist()
     assert (first["at"], first["text"], first["first_frames"], second["at"]) == (10, "word word", [0, 4], 37)
 
 
-def test_a_long_recording_is_cut_between_replies_and_loses_nothing(coder, tmp_path):
-    rows = encoded(coder, write_call(tmp_path, words(*([t, t + 1] for t in range(4, 100, 8))), 100), stereo=True)
+def test_a_long_recording_is_cut_between_replies_and_loses_nothing(encoder, tmp_path):
+    rows = encoded(encoder, write_call(tmp_path, words(*([t, t + 1] for t in range(4, 100, 8))), 100), stereo=True)
     assert len(rows) == 3 and sum(len(row["messages"]) - 1 for row in rows) == 12
     assert sum(len(row["messages"][0]["content"][0]["codes"]) for row in rows) == 1250
 
@@ -92,18 +92,18 @@ def test_a_long_recording_is_cut_between_replies_and_loses_nothing(coder, tmp_pa
         ([], 2, "nothing to learn"),
     ],
 )
-def test_a_bad_recording_says_why_and_leaves_no_result(coder, tmp_path, alignments, channels, cause):
+def test_a_bad_recording_says_why_and_leaves_no_result(encoder, tmp_path, alignments, channels, cause):
     with pytest.raises(InputError, match=f"calls.jsonl, line 1: .*{cause}"):
-        encoded(coder, write_call(tmp_path, alignments, channels=channels), stereo=True)
+        encoded(encoder, write_call(tmp_path, alignments, channels=channels), stereo=True)
     assert not (tmp_path / "codes.jsonl").exists()
 
 
-def test_a_synthesised_call_reads_back_with_answers_after_requests(coder, tmp_path):
+def test_a_synthesised_call_reads_back_with_answers_after_requests(encoder, tmp_path):
     audio.write(tmp_path / "reply.flac", noise(25), codec.RATE)
     reply = {"path": "reply.flac", "text": "Timer set now.", "starts": [0.1, 0.8, 1.5]}
     voila_data.call(tmp_path, "0.flac", [("Set a timer for ten minutes.", reply)] * 8, "espeak:en-us")
     write_rows(tmp_path / "calls.jsonl", [{"path": "0.flac"}])
-    replies = [m["content"][0] for row in encoded(coder, tmp_path / "calls.jsonl", True) for m in row["messages"][1:]]
+    replies = [m["content"][0] for row in encoded(encoder, tmp_path / "calls.jsonl", True) for m in row["messages"][1:]]
     lengths = [len(part["codes"]) for part in replies]
     assert len(replies) == 8 and max(lengths) == 25 > min(lengths) and replies[0]["at"] > 15
 
@@ -156,7 +156,7 @@ def test_the_judge_forgives_a_slip_of_the_ear_but_not_another_answer():
     assert [voila_eval.is_right(text, answers[0], answers) for text in heard] == [True, False, False, False, False]
 
 
-def test_voice_match_is_high_for_a_talker_that_keeps_to_the_voice_and_low_for_one_that_does_not(monkeypatch):
+def test_voice_match_is_high_for_a_model_that_keeps_to_the_voice_and_low_for_one_that_does_not(monkeypatch):
     voices = ["espeak:en+m3", "espeak:en+f3"] * 4  # in step with the folds
     texts = [f"Set a timer for {n} minutes." for n in range(len(voices))]
     rows = [speech_task(SAY + text, None, None, None) for text in texts]
@@ -164,11 +164,11 @@ def test_voice_match_is_high_for_a_talker_that_keeps_to_the_voice_and_low_for_on
         row.messages[0]["content"].pop()
         row.messages.append({"role": "assistant", "content": [{"type": "audio", "clip": Clip(tts.speak(text, voice))}]})
     monkeypatch.setattr(voila_eval, "FOLDS", 2)
-    monkeypatch.setattr(voila_eval, "voice_of", lambda talker, row: voices[rows.index(row)])
+    monkeypatch.setattr(voila_eval, "voice_of", lambda pipeline, row: voices[rows.index(row)])
     for used, match in (voices, 1), (voices[:1] * 8, 0.5):
         said = [Speech("", tts.speak("Play some jazz.", voice, rate=codec.RATE)) for voice in used]
-        talker = Mock(**{"reply.return_value": said, "coder.codec.encode": np.array, "coder.codec.decode": np.array})
-        scores = voila_eval.summarise(voila_eval.synthesis(talker, rows, lambda sounds: texts))
+        pipeline = Mock(**{"reply.return_value": said, "codec.encode": np.array, "codec.decode": np.array})
+        scores = voila_eval.summarise(voila_eval.synthesis(pipeline, rows, lambda sounds: texts))
         assert (scores["voice_match"], scores["round_trip_voice_match"], scores["wer"]) == (match, 1, 0)
 
 
@@ -190,7 +190,7 @@ class Reflex:
         self.asked += loud and not self.left
         if self.asked > 7 and self.quiet == self.patience:
             self.left, self.asked = 40, 0
-        return Beat("." * (self.left == 1), (0, 0, 0, 0) if self.left else None)
+        return FrameOutput("." * (self.left == 1), (0, 0, 0, 0) if self.left else None)
 
 
 @pytest.mark.parametrize(
