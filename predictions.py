@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
-from export import whole_lines
 from support.formats.config import InputError, located, replacing
 from support.formats.tables import Json
 from support.scoring.questions import Item
+from support.synthesis.export import whole_lines
 
 FIELDS = {"where", "asked", "wanted", "got", "marks", "error", "key"}
 

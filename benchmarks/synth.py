@@ -14,31 +14,35 @@ from support.formats.conversation import parse
 from support.formats.corpora import open_corpus
 from support.layers.hardware import now
 from support.synthesis import fidelity, spoken, tts
-from support.synthesis.pool import cores, in_order
+from support.synthesis.workers import in_order
 from synth import VOICES, Steps, synthesise
 
-CASES = [(40, True), (300, True), (600, False)]  # how many chats, and whether a recogniser checks them
+CASES = [(40, True), (300, True), (600, False)]  # chats, and whether a recogniser checks them
 
 
-def bare(text: str, voice: str, checked: bool) -> int:
+def speak_and_recognise(text: str, voice: str, checked: bool) -> int:
     waveform = tts.speak(text, voice)
     if checked:
         fidelity.whisper(waveform, text)
     return len(waveform)
 
 
-def run() -> list[dict[str, Any]]:
-    rows = []
-    for count, checked in CASES:
-        chats = [parse({"messages": messages}, None, "") for messages in home.chats(home.command, count)]
-        with tempfile.TemporaryDirectory() as folder:
-            start = now()
-            synthesise(chats, Path(folder), Steps(voices=VOICES, recognise=fidelity.whisper if checked else None))
-            seconds, kept = now() - start, list(open_corpus(Path(folder)))
-            rate = sum(len(part["clip"].waveform) for row in kept for part in row.parts("audio")) / RATE / seconds
-        jobs = [(spoken.spell(part["text"]), row.speaker, checked) for row in kept for part in row.parts("audio")]
+def measure(count: int, checked: bool) -> dict[str, Any]:
+    chats = [parse({"messages": chat}, None, "") for chat in home.chats(home.command, count)]
+    steps = Steps(voices=VOICES, recognise=fidelity.whisper if checked else None)
+    with tempfile.TemporaryDirectory() as folder:
         start = now()
-        floor = sum(in_order(bare, jobs, cores())) / RATE / (now() - start)
-        case = {"case": f"{count} chats, {'checked' if checked else 'unchecked'}", "peer": "floor", "headline": checked}
-        rows.append(case | {"speedup": rate / floor, "audio_s_per_s": rate, "peer_audio_s_per_s": floor})
-    return rows
+        synthesise(chats, Path(folder), steps)
+        seconds = now() - start
+        kept = [(row, part) for row in open_corpus(Path(folder)) for part in row.parts("audio")]
+        rate = sum(len(part["clip"].waveform) for _, part in kept) / RATE / seconds
+    jobs = [(spoken.spell(part["text"]), row.speaker, checked) for row, part in kept]
+    start = now()
+    floor = sum(in_order(speak_and_recognise, jobs)) / RATE / (now() - start)
+    case = f"{count} chats, {'checked' if checked else 'unchecked'}"
+    row = {"case": case, "peer": "floor", "headline": checked, "speedup": rate / floor}
+    return row | {"audio_s_per_s": rate, "peer_audio_s_per_s": floor}
+
+
+def run() -> list[dict[str, Any]]:
+    return [measure(count, checked) for count, checked in CASES]

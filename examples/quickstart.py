@@ -37,7 +37,7 @@ from support.layers.hardware import hardware
 from support.scoring import scoring
 from support.scoring.questions import pose
 from support.synthesis import augment, tts
-from support.synthesis.pool import leave_with_parent
+from support.synthesis.workers import leave_with_parent
 from support.training.recipe import Recipe
 from synth import Steps, synthesise
 from train import train

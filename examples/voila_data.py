@@ -23,7 +23,7 @@ from support.formats import audio
 from support.formats.conversation import SAY, TRANSCRIBE
 from support.formats.tables import write_rows
 from support.synthesis import augment, spoken, tts
-from support.synthesis.pool import cores, in_order
+from support.synthesis.workers import in_order
 from voila.codec import FRAME, FRAME_SECONDS, RATE
 from voila.encode import speak_timed
 
@@ -126,7 +126,7 @@ def call(data: Path, name: str, script: list[tuple[str, dict]], caller: str) -> 
 def each(function: Callable, data: Path, name: str, jobs: list[tuple]) -> list:
     (data / name).mkdir(parents=True, exist_ok=True)
     named = [(data, f"{name}/{i}.flac", *job) for i, job in enumerate(jobs)]
-    return list(tqdm(in_order(function, named, cores()), name, len(jobs), mininterval=1))
+    return list(tqdm(in_order(function, named), name, len(jobs), mininterval=1))
 
 
 def chat(asked: list, answer: list, voice: str | None = None, persona: str = "") -> dict:

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import soundfile
 
-import export
 import synth
 from generate import generate
 from model import load, save
@@ -21,7 +20,7 @@ from support.formats import audio, endpoint
 from support.formats.config import InputError
 from support.formats.conversation import parse, transcription
 from support.formats.corpora import open_corpus
-from support.synthesis import fidelity, spans, tts
+from support.synthesis import export, fidelity, spans, tts
 from support.synthesis.continuation import CONTINUE
 from synth import Steps, synthesise
 
@@ -215,7 +214,7 @@ def test_a_folder_is_never_shared_by_two_inputs_or_two_runs(tmp_path):
     synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
     with pytest.raises(InputError, match="made with other seed, input"):
         synthesise([chat("Two")], tmp_path, Steps(**QUICK, seed=1), workers=1)
-    with export.opened(tmp_path, {}), pytest.raises(InputError, match="another run"):
+    with export.open_folder(tmp_path, {}), pytest.raises(InputError, match="another run"):
         synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
 
 

@@ -7,26 +7,28 @@ Each time a clip is drawn it is changed afresh, so a few voices stand in for man
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from support.formats.audio import RATE, Clip, resample
 from support.formats.conversation import Conversation
 
 
-def augment_clips(conversation: Conversation, rng: np.random.Generator) -> None:
+def augment_clips(conversation: Conversation, rng: Generator) -> None:
     for part in conversation.parts("audio"):
         part["clip"] = Clip(augment(part["clip"].waveform, rng))
 
 
-def augment(waveform: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    speech = resample(waveform, RATE * np.exp(rng.uniform(-0.14, 0.14)), RATE)  # played faster, a throat sounds smaller
+def augment(waveform: np.ndarray, rng: Generator) -> np.ndarray:
+    speed = np.exp(rng.uniform(-0.14, 0.14))  # changes the pitch too: a new speaker
+    speech = resample(waveform, RATE * speed, RATE)
     before, after = (rng.uniform(0, 2.0 if rng.random() < 0.06 else 0.25, 2) * RATE).astype(int)
     return record(speech, rng, before, after)
 
 
-def record(speech: np.ndarray, rng: np.random.Generator, before: int = 0, after: int = 0) -> np.ndarray:
-    """Through a room and a microphone, which is on for some samples `before` and `after`. No word moves in time."""
+def record(speech: np.ndarray, rng: Generator, before: int = 0, after: int = 0) -> np.ndarray:
+    """Add echo, noise and a microphone's response, and `before` and `after` samples of pause. Timing is kept."""
     level, length = np.sqrt(np.mean(speech**2)), before + len(speech) + after
-    size = -(-(length + RATE // 2) // 8192) * 8192  # a size that the FFT likes, with room for the echo
+    size = -(-(length + RATE // 2) // 8192) * 8192  # quick to transform, with room for echo
     spectrum = np.fft.rfft(np.pad(speech, (before, 0)), size)
     if rng.random() < 0.4:
         spectrum *= np.fft.rfft(room(rng), size)
@@ -45,7 +47,7 @@ def decibels(gain: Any) -> Any:
     return 10 ** (gain / 20)
 
 
-def room(rng: np.random.Generator) -> np.ndarray:
+def room(rng: Generator) -> np.ndarray:
     """An impulse response: the direct sound, then reflections that fade by 60 dB in 0.1 to 0.6 s."""
     count = int(rng.uniform(0.1, 0.6) * RATE)
     response = rng.standard_normal(count) * decibels(np.linspace(0, -60, count))
@@ -54,7 +56,7 @@ def room(rng: np.random.Generator) -> np.ndarray:
     return response.astype(np.float32)
 
 
-def noise_spectrum(size: int, rng: np.random.Generator) -> np.ndarray:
+def noise_spectrum(size: int, rng: Generator) -> np.ndarray:
     """The spectrum of `size` samples of anything from a hiss to a rumble, with an RMS of 1."""
     hertz = np.linspace(0, RATE / 2, size // 2 + 1, dtype=np.float32)
     white = rng.standard_normal(2 * len(hertz), np.float32).view(np.complex64)
@@ -62,7 +64,7 @@ def noise_spectrum(size: int, rng: np.random.Generator) -> np.ndarray:
     return spectrum * (size / 2**0.5 / np.linalg.norm(spectrum))
 
 
-def microphone(size: int, rng: np.random.Generator) -> np.ndarray:
+def microphone(size: int, rng: Generator) -> np.ndarray:
     """An uneven frequency response, which one time in three stops at a telephone's 4 kHz."""
     hertz = np.fft.rfftfreq(size, 1 / RATE)
     gain = np.interp(hertz, np.geomspace(80, RATE / 2, 9), decibels(rng.normal(0, 5, 9)))

@@ -22,10 +22,13 @@ from whisper_normalizer.english import EnglishTextNormalizer
 
 from support.formats import audio, endpoint
 from support.formats.config import InputError
+from support.layers.hardware import native_dtype
 from support.synthesis import spoken
 
+WHISPER = "openai/whisper-base"
 EXPANSIONS = spoken.UNITS | spoken.ABBREVIATIONS | spoken.SYMBOLS
-TOKENS = re.compile(rf"(?<![^\W\d]){spoken.one_of(EXPANSIONS)}(?![^\W\d])|\d+(?:,\d{{3}}(?!\d))*|[^\W\d]+|\S")
+SHORT_FORM = rf"(?<![^\W\d]){spoken.one_of(EXPANSIONS)}(?![^\W\d])"  # with no letter beside it
+TOKENS = re.compile(SHORT_FORM + r"|\d+(?:,\d{3}(?!\d))*|[^\W\d]+|\S")
 # Other ways to read a written token, lower-cased and without its full stops. "" is to leave it unsaid.
 ALSO_READ = {
     "": ["point"], "-": ["minus", "to"], "−": ["minus"], "–": ["to"], "/": ["over"], "#": ["number"], "no": ["number"],
@@ -38,8 +41,9 @@ SINGULAR = {plural: singular for singular, plural in spoken.PLURALS.items()}
 
 def stems(text: str) -> list[str]:
     """Words without case, punctuation, plural endings, or the "and" and "of" that come and go around numbers."""
-    words = [SINGULAR.get(word, word) for word in re.findall(r"\w+", text.lower()) if word not in ("and", "of")]
-    return [stem for word in words if (stem := re.sub("ies$", "y", word).removesuffix("s"))]
+    words = [SINGULAR.get(word, word) for word in re.findall(r"\w+", text.lower())]
+    words = [re.sub("ies$", "y", word).removesuffix("s") for word in words]
+    return [word for word in words if word not in ("", "and", "of")]
 
 
 def readings(token: str) -> list[str]:
@@ -56,14 +60,15 @@ def readings(token: str) -> list[str]:
 def check_spoken_form(written: str, said: str) -> None:
     """Walk both texts, keeping every place in `said` that some reading of the written tokens so far leads to."""
     words = stems(said)
-    currencies = {name for sign, names in spoken.CURRENCIES.items() if sign in written for name in names}
+    currencies = {name for sign in written for name in spoken.CURRENCIES.get(sign, ())}
     if currencies and not currencies & set(words):
         raise InputError(f"{said!r} leaves out the currency of {written!r}")
-    words = [word for word in words if word not in currencies]  # the sign is written first and said last
+    words = [word for word in words if word not in currencies]  # "$" is written first, said last
     places = {0}
-    for match in TOKENS.finditer(re.sub(r"\b(\d{4})-(0\d|1[0-2])-([0-3]\d)\b", r"\2 \3 \1", written)):
-        ways = [[word for word in stems(way) if word not in currencies] for way in readings(match[0])]
-        places = {at + len(way) for at in places for way in ways if words[at : at + len(way)] == way}
+    year_last = re.sub(r"\b(\d{4})-(0\d|1[0-2])-([0-3]\d)\b", r"\2 \3 \1", written)  # as it is said
+    for match in TOKENS.finditer(year_last):
+        ways = [[w for w in stems(way) if w not in currencies] for way in readings(match[0])]
+        places = {i + len(way) for i in places for way in ways if words[i : i + len(way)] == way}
         if not places:
             raise InputError(f"{said!r} does not say {match[0]!r} where {written!r} has it")
     if len(words) not in places:
@@ -94,27 +99,29 @@ def judge_turn(written: str, heard: str, llm: str) -> None:
         "thing, with the same names and numbers? Reply yes, or no and the reason."
     )
     versions = json.dumps({"written": written, "transcribed": heard}, ensure_ascii=False)
-    verdict = endpoint.ask(llm, [{"role": "system", "content": task}, {"role": "user", "content": versions}])
+    messages = [{"role": "system", "content": task}, {"role": "user", "content": versions}]
+    verdict = endpoint.ask(llm, messages)
     if not re.match(r"\W*yes\b", verdict, re.IGNORECASE):
-        raise InputError(f"asked if {heard!r} is faithful to {written!r}, the judge said {verdict[:200]!r}")
+        raise InputError(f"{heard!r} is not {written!r}, said the judge: {verdict[:200]!r}")
 
 
 @functools.cache
 def load_whisper(name: str) -> tuple[Any, Any, Tensor]:
     """The model, its tokenizer, and a (V,) mask of the tokens that are part of a word."""
-    import transformers
+    from transformers import AutoTokenizer, WhisperForConditionalGeneration, logging
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, use_safetensors=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    dtype = native_dtype(torch.device("cpu"))
+    model = WhisperForConditionalGeneration.from_pretrained(name, dtype=dtype, use_safetensors=True)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     texts = tokenizer.batch_decode([[token] for token in range(model.config.vocab_size)])
-    return model, tokenizer, torch.tensor([bool(re.fullmatch(r" ?'?(?:[^\W\d]|\ufffd)+", text)) for text in texts])
+    is_word = [bool(re.fullmatch(r" ?'?(?:[^\W\d]|\ufffd)+", text)) for text in texts]
+    return model, tokenizer, torch.tensor(is_word)
 
 
 @torch.inference_mode()
-def whisper(waveform: np.ndarray, script: str, name: str = "openai/whisper-base", language: str = "en") -> str:
+def whisper(waveform: np.ndarray, script: str, name: str = WHISPER, language: str = "en") -> str:
     """What Whisper hears in a clip of up to 30 s that is meant to say `script`.
 
     Ours: Whisper follows the script like a proofreader, in one pass, and goes on by itself only from where it loses
@@ -124,28 +131,30 @@ def whisper(waveform: np.ndarray, script: str, name: str = "openai/whisper-base"
     from transformers.modeling_outputs import BaseModelOutput
 
     model, tokenizer, is_word = load_whisper(name)
-    task = [language, "transcribe"] if getattr(model.generation_config, "is_multilingual", False) else []
-    prompt = tokenizer.convert_tokens_to_ids([f"<|{tag}|>" for tag in ("startoftranscript", *task, "notimestamps")])
+    is_multilingual = getattr(model.generation_config, "is_multilingual", False)
+    tags = "startoftranscript", *[language, "transcribe"] * is_multilingual, "notimestamps"
+    prompt = tokenizer.convert_tokens_to_ids([f"<|{tag}|>" for tag in tags])
     if tokenizer.unk_token_id in prompt:
         raise InputError(f"{name} has no language {language!r}; give a code such as en or de")
     tokens = tokenizer.encode(f" {script.strip()}", add_special_tokens=False, split_special_tokens=True)
     if (longest := len(prompt + tokens) + 8) > model.config.max_target_positions:
         raise InputError("too many tokens for the recogniser; lower --max-seconds")
     encoded = BaseModelOutput(encode(model.model.encoder, waveform)[None])
-    padded = F.pad(torch.tensor([prompt + tokens]), (0, -longest % 8))
+    padded = F.pad(torch.tensor([prompt + tokens]), (0, -longest % 8))  # few shapes to compile
     logits = model(encoder_outputs=encoded, decoder_input_ids=padded, use_cache=False).logits
     log_p = logits[0, len(prompt) - 1 : len(prompt + tokens)].float().log_softmax(-1)
     stops = tokenizer.convert_tokens_to_ids([".", "?", "!"])
     heard, is_lost = proofread(log_p, torch.tensor(tokens), is_word, stops, tokenizer.eos_token_id)
-    if is_lost:  # Whisper's own `generate` is for long recordings, and cannot be handed a beginning
+    if is_lost:  # Whisper's own `generate` cannot continue from given tokens, so use the generic one
         start = {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([prompt + heard])}
-        heard = GenerationMixin.generate(model, **start, max_length=longest, begin_suppress_tokens=[])[0]
+        [heard] = GenerationMixin.generate(model, **start, max_length=longest, begin_suppress_tokens=[])
     return tokenizer.decode(heard, skip_special_tokens=True).strip()
 
 
 def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
     """(N,) -> (S, C). The encoder's own `forward` insists on 30 s, when two seconds of padding do as well."""
-    padding = 2 * audio.RATE + -len(waveform) % audio.RATE  # whole seconds: oneDNN compiles a kernel for each shape
+    # Round up to whole seconds, since oneDNN compiles a kernel for each shape.
+    padding = 2 * audio.RATE + -len(waveform) % audio.RATE
     samples = F.pad(torch.from_numpy(waveform), (0, padding))[: 30 * audio.RATE]
     mel = audio.log_mel(samples, encoder.config.num_mel_bins).T[None].to(encoder.dtype)
     frames = F.gelu(encoder.conv2(F.gelu(encoder.conv1(mel)))).mT
@@ -156,16 +165,18 @@ def encode(encoder: Any, waveform: np.ndarray) -> Tensor:
 
 
 def proofread(log_p: Tensor, tokens: Tensor, is_word: Tensor, stops: list[int], end: int) -> tuple[list[int], bool]:
-    """Correct the script's (T,) tokens by the (T + 1, V) predictions, as far as the sound follows it. Say if it strays.
+    """Correct the script's (T,) tokens by the (T + 1, V) predictions, and say if the sound strays from them.
 
     The bounds, in nats, lie between what whisper-base gives to good espeak speech and to speech with planted faults.
     """
     [at] = torch.where(is_word[tokens])  # punctuation cannot be heard
     written, rival = log_p[at, tokens[at]], log_p.where(is_word, -torch.inf)[at].max(1)
-    if not written.mean() > -2.2:  # this is some other speech
+    if not written.mean() > -2.2:  # the script as a whole is unlikely: this is some other speech
         return [], True
-    corrected = tokens.index_put((at,), rival.indices.where(rival.values - written > 6, tokens[at])).tolist()
-    seems_over = (log_p[at, end] - written > 2.5) | (log_p[:, stops].logsumexp(1)[at] - written > 3.5)
-    if seems_over.any():
-        return corrected[: at[seems_over][0]], True
-    return corrected, bool(log_p[-1, end] < -1.2)  # the sound goes on
+    is_wrong = rival.values - written > 6  # another word is far likelier
+    corrected = tokens.index_put((at,), rival.indices.where(is_wrong, tokens[at])).tolist()
+    log_p_end, log_p_stop = log_p[at, end], log_p[at][:, stops].logsumexp(1)
+    ends_early = (log_p_end - written > 2.5) | (log_p_stop - written > 3.5)
+    if ends_early.any():
+        return corrected[: at[ends_early][0]], True
+    return corrected, bool(log_p[-1, end] < -1.2)  # no end where the script ends: the sound goes on

@@ -4,6 +4,7 @@ A chooser takes a turn's text and returns passages of it, word for word and in o
 (code, URLs, identifiers) stays text whoever chooses: `locate` refuses a passage that touches it.
 """
 
+import itertools
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from support.formats.config import InputError
 from support.synthesis.spoken import UNITS, one_of
 
 Strategy = Literal["whole", "instruction", "question", "content", "several", "mixed"]
+ATTEMPTS = 3  # that an LLM gets at one turn
 ASKED_FOR = {
     "whole": "everything that a person could say aloud",
     "instruction": "the instruction, without the material that it is about",
@@ -30,7 +32,8 @@ BLOCKS = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
-QUANTITY = re.compile(rf"[-$€£₹]?[\d.,:]+-?(?:st|nd|rd|th|s|[kKMB]|bn|[apAP]\.?[mM]|{one_of(UNITS)})|{one_of(UNITS)}")
+SUFFIX = rf"st|nd|rd|th|s|[kKMB]|bn|[apAP]\.?[mM]|{one_of(UNITS)}"
+QUANTITY = re.compile(rf"[-$€£₹]?[\d.,:]+-?(?:{SUFFIX})|{one_of(UNITS)}")  # "3pm" is no identifier
 IDENTIFIER = re.compile(
     r"""://|\w@\w|\w\.[a-z]{2}|^(?:\.*/|--)\w|[a-z]/\w+/            # URLs, addresses, files and flags
     | [_\\^<>|~*{}\[\]\u2190-\u2bff\U0001f000-\U0001ffff]           # signs that nobody says, and emoji
@@ -38,7 +41,8 @@ IDENTIFIER = re.compile(
     """,
     re.VERBOSE,
 )
-SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[DMJS][rst])(?<!Mrs)[.!?]+[\"”')]* +(?![a-z\d])|[。！？]|\n+")
+NO_TITLE = r"(?<!\b[A-Z])(?<!\b[DMJS][rst])(?<!Mrs)"  # "J." and "Dr." end no sentence
+SENTENCE_END = re.compile(NO_TITLE + r"[.!?]+[\"”')]* +(?![a-z\d])|[。！？]|\n+")
 
 
 def written_only(text: str) -> list[tuple[int, int]]:
@@ -46,9 +50,14 @@ def written_only(text: str) -> list[tuple[int, int]]:
     found = [match.span() for match in BLOCKS.finditer(text)]
     for match in re.finditer(r"\S+", text):
         word = match[0].strip("\"'“”().,;:!?") if match[0][0] != "." else match[0]
-        if IDENTIFIER.search(word) and not all(map(QUANTITY.fullmatch, re.split(r"(?<=\w)-(?=\d)", word))):
+        ends = re.split(r"(?<=\w)-(?=\d)", word)  # of a range, such as 10am-2pm
+        if IDENTIFIER.search(word) and not all(map(QUANTITY.fullmatch, ends)):
             found.append(match.span())
     return sorted(found)
+
+
+def overlapping(places: list[tuple[int, int]], start: int, end: int) -> list[tuple[int, int]]:
+    return [(a, b) for a, b in places if a < end and b > start]
 
 
 def sentences(text: str) -> list[tuple[int, int]]:
@@ -58,9 +67,9 @@ def sentences(text: str) -> list[tuple[int, int]]:
 
 def sayable(text: str, regions: Iterable[tuple[int, int]]) -> list[str]:
     """What is left of the regions without the written-only parts, less any lone word between those."""
-    passages, kept_out = [], written_only(text)
+    passages, excluded = [], written_only(text)
     for start, end in regions:
-        inside = [(a, b) for a, b in kept_out if a < end and b > start]
+        inside = overlapping(excluded, start, end)
         for a, b in [*inside, (end, end)]:
             passage, start = text[start:a].strip(), max(start, b)
             if len(re.findall(r"\w+", passage)) > bool(inside):
@@ -71,18 +80,20 @@ def sayable(text: str, regions: Iterable[tuple[int, int]]) -> list[str]:
 def by_rules(text: str, rng: random.Random, strategy: Strategy = "whole") -> list[str]:
     """Material is what is quoted, or what follows a colon or a blank line. The instruction is the rest."""
     each = sentences(text)
-    questions = [(start, end) for start, end in each if text[start:end].rstrip().endswith(("?", "？"))]
+    questions = [(a, b) for a, b in each if text[a:b].rstrip().endswith(("?", "？"))]
     material = re.search(r"[\"“][^\"“”]+ [^\"“”]+[\"”]|(?:(?<=:)\s|\n\n)\s*\S.*", text, re.DOTALL)
     statements = [sentence for sentence in each if sentence not in questions]
+    around = [(0, material.start()), (material.end(), len(text))] if material else statements[:1]
     regions = {
         "whole": [(0, len(text))],
-        "instruction": [(0, material.start()), (material.end(), len(text))] if material else statements[:1],
+        "instruction": around,
         "question": questions,
         "content": [material.span()] if material else [],
         "several": each[::2] if len(each) > 2 else [],
     }
     if strategy == "mixed":
-        return rng.choice([passages for where in regions.values() if (passages := sayable(text, where))] or [[]])
+        choices = [sayable(text, where) for where in regions.values()]
+        return rng.choice([passages for passages in choices if passages] or [[]])
     return sayable(text, regions[strategy])
 
 
@@ -94,7 +105,7 @@ def read_list(reply: str) -> list:
         raise InputError("the reply is not a JSON list") from None
 
 
-def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole", attempts: int = 3) -> list[str]:
+def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole") -> list[str]:
     """Ask the model that `llm` names as MODEL@URL. It is told what was wrong with an answer, and tries again."""
     wanted = rng.choice(list(ASKED_FOR.values())) if strategy == "mixed" else ASKED_FOR[strategy]
     task = (
@@ -102,7 +113,7 @@ def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole"
         "URLs or identifiers. Reply with only a JSON list of strings, copied exactly and in order, or [] for none."
     )
     messages = [{"role": "system", "content": task}, {"role": "user", "content": text}]
-    for _ in range(attempts):
+    for _ in range(ATTEMPTS):
         reply = endpoint.ask(llm, messages)
         try:
             passages = read_list(reply)
@@ -110,24 +121,41 @@ def by_llm(text: str, rng: random.Random, llm: str, strategy: Strategy = "whole"
             return passages
         except InputError as error:
             problem = str(error)
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"Try again: {problem}."}]
-    raise InputError(f"no valid choice in {attempts} attempts: {problem}")
+        messages.append({"role": "assistant", "content": reply})
+        messages.append({"role": "user", "content": f"Try again: {problem}."})
+    raise InputError(f"no valid choice in {ATTEMPTS} attempts: {problem}")
 
 
 def locate(text: str, passages: list[str]) -> list[tuple[int, int]]:
     """The first fidelity check: each passage is whole words of the source, in order, and can be said."""
-    kept_out, places, cursor = written_only(text), [], 0
+    excluded, places, cursor = written_only(text), [], 0
     for passage in passages:
         if not isinstance(passage, str) or not re.search(r"\w", passage):
             raise InputError(f"{passage!r} holds no words")
         whole_words = re.compile(rf"(?!(?<=\w)\w)(?=({re.escape(passage)})(?!(?<=\w)\w))")
         found = [match.span(1) for match in whole_words.finditer(text, cursor)]
-        clear = [(start, end) for start, end in found if not any(a < end and b > start for a, b in kept_out)]
+        if not found:
+            raise InputError(f"{passage!r} is not in the turn, word for word and in order")
+        clear = [place for place in found if not overlapping(excluded, *place)]
         if not clear:
-            problem = (
-                "holds code, a URL or an identifier" if found else "is not in the turn, word for word and in order"
-            )
-            raise InputError(f"{passage!r} {problem}")
+            raise InputError(f"{passage!r} holds code, a URL or an identifier")
         places.append(clear[0])
         cursor = clear[0][1]
     return places
+
+
+def split(text: str, passages: list[str]) -> list[dict]:
+    """The text as parts: of type "span" for the passages, and "text" for what lies between them."""
+    cuts = [0, *itertools.chain(*locate(text, passages)), len(text)]
+    pieces = zip(itertools.cycle(["text", "span"]), itertools.pairwise(cuts))
+    return [{"type": kind, "text": text[start:end]} for kind, (start, end) in pieces if start < end]
+
+
+def halves(text: str) -> tuple[str, str]:
+    """Cut near the middle: between sentences, or else clauses, or else words, numbers last."""
+    for boundary in (SENTENCE_END, r"(?<=\D)[,;:] +|[，、]", r"(?<=[^\s\d]) +(?=[^\s\d])", " +"):
+        cuts = [match.end() for match in re.finditer(boundary, text)]
+        for cut in sorted(cuts, key=lambda cut: abs(2 * cut - len(text))):
+            if re.search(r"\w", text[:cut]) and re.search(r"\w", text[cut:]):
+                return text[:cut], text[cut:]
+    raise InputError(f"speech: {text[:60]!r} is too long for one clip, and has no place to cut it")

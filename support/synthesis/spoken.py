@@ -42,8 +42,9 @@ def digits(text: str) -> str:
 
 def number(text: str, form: str = "cardinal") -> str:
     whole, _, fraction = text.replace(",", "").partition(".")
-    is_label = len(whole) > 15 or "," not in text and (len(whole) > 7 or len(whole) > 1 and whole[0] == "0")
-    said = digits(whole) if is_label else re.sub(r",? and |, |-", " ", num2words(int(whole), to=form))
+    is_label = len(whole) > 15 or "," not in text and re.fullmatch(r"0\d+|\d{8,}", whole)
+    said = digits(whole) if is_label else num2words(int(whole), to=form)
+    said = re.sub(r",? and |, |-", " ", said)
     return f"{said} point {digits(fraction)}" if fraction else said
 
 
@@ -62,7 +63,8 @@ def money(sign: str, amount: str, scale: str | None) -> str:
         return f"{number(amount)} {SCALES.get(scale.lower(), scale.strip())} {major}s"
     if len(cents) != 2:
         return counted(amount, major)
-    parts = [counted(count, unit) for count, unit in ((whole, major), (cents.lstrip("0"), minor)) if count.strip("0")]
+    amounts = (whole, major), (cents.lstrip("0"), minor)
+    parts = [counted(count, unit) for count, unit in amounts if count.strip("0")]
     return " and ".join(parts) or counted("0", major)
 
 
@@ -72,7 +74,8 @@ def month_named(name: str) -> str:
 
 def date(month: str, day: str, year: str | None) -> str:
     name = MONTHS[int(month) - 1] if month.isdecimal() else month_named(month)
-    return f"{name} {number(day.lstrip('0'), 'ordinal')}" + (f", {number(year, 'year')}" if year else "")
+    said = f"{name} {number(day.lstrip('0'), 'ordinal')}"
+    return f"{said}, {number(year, 'year')}" if year else said
 
 
 def time(hour: str, minute: str | None, half: str | None = None) -> str:
@@ -142,6 +145,8 @@ def substitute(pattern: str, say: Callable, text: str) -> str:
     def replace(match: re.Match) -> str:
         before, after = text[match.start() - 1 : match.start()], text[match.end() : match.end() + 1]
         words = say(*(match.groups() or [match[0]]))
-        return " " * (before.isalnum() or before == ")") + words + " " * (after.isalnum() or after in CURRENCIES)
+        left = " " if before.isalnum() or before == ")" else ""  # words must not run together
+        right = " " if after.isalnum() or after in CURRENCIES else ""
+        return left + words + right
 
     return re.sub(pattern, replace, text)

@@ -3,7 +3,7 @@
     espeak:en-us+f3                       an accent and a variant: robotic, but many voices, and very fast
     piper:en_US-john-medium               neural; a name in rhasspy/piper-voices, or the path of an .onnx file
     piper:en_US-libritts_r-medium#17      one speaker of a model that has many
-    openai:tts-1/alloy@https://HOST/v1    a model and a voice at any OpenAI-compatible address
+    openai:MODEL/VOICE@https://HOST/v1    a model and a voice at any OpenAI-compatible address
 
 Each engine loads once in a process and uses one thread, so a pool of processes fills the cores.
 """
@@ -13,6 +13,7 @@ import functools
 import itertools
 import json
 import math
+import os
 import re
 import threading
 from pathlib import Path
@@ -24,7 +25,7 @@ from support.formats import audio, endpoint
 from support.formats.config import InputError
 
 ACCENTS = ("en-us", "en-us-nyc", "en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd", "en-029")
-EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # variants unlike a person talking
+EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # unlike a person
 COMMANDS = re.compile(r"[\x00-\x1f\[\]]")  # the engines take these for commands and phonemes
 PIPER_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 ESPEAK_LOCK = threading.Lock()  # the library keeps its voice and its output in globals
@@ -49,30 +50,30 @@ def speakers(name: str) -> list[str]:
 
 def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Voices for training and for testing. One Piper voice and a tenth of espeak's variants are never trained on."""
-    espeak, (*piper, unheard) = speakers("espeak"), speakers("piper")
-    kept_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
-    test = [voice for voice in espeak if voice.partition("+")[2] in kept_out]
+    espeak, (*piper, test_piper) = speakers("espeak"), speakers("piper")
+    held_out = sorted({voice.partition("+")[2] for voice in espeak})[::10]
+    test = [voice for voice in espeak if voice.partition("+")[2] in held_out]
     training = [voice for voice in espeak if voice not in test]
     # Piper sounds more human, and is a hundred times slower: it gets about one sentence in seven.
-    return (*training, *piper * (len(training) // 12)), (*test, *[unheard] * (len(test) // 10))
+    return (*training, *piper * (len(training) // 12)), (*test, *[test_piper] * (len(test) // 10))
 
 
 def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: int = audio.RATE) -> np.ndarray:
     """`speed` and `pitch` multiply the voice's own. Text with nothing to say gives silence, perhaps of no length."""
     engine, _, name = voice.partition(":")
-    engines = {"espeak": speak_espeak, "piper": speak_piper, "openai": speak_openai}
+    engines: dict = {"espeak": espeak_timed, "piper": speak_piper, "openai": speak_openai}
     if engine not in engines or not name:
-        raise InputError(f"unknown voice {voice!r}; use espeak:ACCENT+VARIANT, piper:NAME or openai:MODEL/VOICE@URL")
+        raise InputError(f"no voice {voice!r}; use espeak:NAME, piper:NAME or openai:MODEL/VOICE@URL")
     if not (0.25 <= speed <= 4 and 0.5 <= pitch <= 2):
-        raise InputError(f"speed must be from 0.25 to 4 and pitch from 0.5 to 2, not {speed} and {pitch}")
-    waveform, own_rate = engines[engine](COMMANDS.sub(" ", text), name, speed, pitch)
+        raise InputError(f"speed must be 0.25 to 4 and pitch 0.5 to 2, not {speed} and {pitch}")
+    waveform, own_rate, *_ = engines[engine](COMMANDS.sub(" ", text), name, speed, pitch)
     return audio.resample(waveform, own_rate, rate)
 
 
 def espeak_variants() -> list[str]:
     import espeakng_loader
 
-    return sorted(path.name for path in Path(espeakng_loader.get_data_path(), "voices", "!v").iterdir())
+    return sorted(os.listdir(Path(espeakng_loader.get_data_path(), "voices", "!v")))
 
 
 @functools.cache
@@ -81,33 +82,30 @@ def load_espeak() -> tuple[ctypes.CDLL, int]:
 
     library = ctypes.CDLL(espeakng_loader.get_library_path())
     synchronous, never_exit = 2, 0x8000
-    return library, library.espeak_Initialize(synchronous, 0, espeakng_loader.get_data_path().encode(), never_exit)
+    folder = espeakng_loader.get_data_path().encode()
+    return library, library.espeak_Initialize(synchronous, 0, folder, never_exit)
 
 
 class Event(ctypes.Structure):
     """espeak_EVENT. A list of them ends with a kind of 0; a kind of 1 is the start of a word."""
 
-    _fields_ = [
-        *((name, ctypes.c_int) for name in ("kind", "message", "character", "length", "milliseconds", "sample")),
+    integers = "kind", "message", "character", "length", "milliseconds", "sample"
+    _fields_ = [(name, ctypes.c_int) for name in integers] + [
         ("user_data", ctypes.c_void_p),
         ("id", ctypes.c_char * 8),
     ]
 
 
-def speak_espeak(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
-    return espeak_timed(text, name, speed, pitch)[:2]
-
-
 def espeak_timed(text: str, name: str, speed: float = 1.0, pitch: float = 1.0) -> tuple[np.ndarray, float, list[float]]:
     """The waveform, its rate, and the second at which each word of `text.split()` starts."""
-    pieces, reached = [], dict[int, float]()
+    pieces, word_starts = [], dict[int, float]()  # a word's place in the text -> seconds
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(Event))
     def collect(samples: int, count: int, events: Any) -> int:
         pieces.append(ctypes.string_at(samples, 2 * count) if samples else b"")
-        for event in itertools.takewhile(lambda event: event.kind, map(events.__getitem__, itertools.count())):
-            if event.kind == 1 and event.character > max(reached, default=0):
-                reached[event.character] = event.milliseconds / 1000
+        for event in itertools.takewhile(lambda event: event.kind, events):
+            if event.kind == 1 and event.character > max(word_starts, default=0):
+                word_starts[event.character] = event.milliseconds / 1000
         return 0
 
     accent, _, variant = name.partition("+")
@@ -121,15 +119,13 @@ def espeak_timed(text: str, name: str, speed: float = 1.0, pitch: float = 1.0) -
         library.espeak_SetParameter(words_a_minute, round(175 * speed), 0)
         library.espeak_SetParameter(base_pitch, round(50 + 49 * math.log2(pitch)), 0)
         data = COMMANDS.sub(" ", text).encode()
-        library.espeak_Synth(data, ctypes.c_size_t(len(data) + 1), 0, by_character, 0, utf8, None, None)
+        size = ctypes.c_size_t(len(data) + 1)
+        library.espeak_Synth(data, size, 0, by_character, 0, utf8, None, None)
     waveform = np.frombuffer(b"".join(pieces), np.int16).astype(np.float32) / 2**15
-    # It says "in the" as one word. The start of "the" is then guessed from its place among the letters.
-    firsts = [word.start() + 1 for word in re.finditer(r"\S+", text)]
-    return (
-        waveform,
-        rate,
-        np.interp(firsts, [*reached, len(text) + 1], [*reached.values(), len(waveform) / rate]).tolist(),
-    )
+    # espeak reports "in the" as one word, so the start of "the" is interpolated from its place.
+    word_starts[len(text) + 1] = len(waveform) / rate
+    places = [word.start() + 1 for word in re.finditer(r"\S+", text)]
+    return waveform, rate, np.interp(places, list(word_starts), list(word_starts.values())).tolist()
 
 
 @functools.cache
@@ -143,15 +139,18 @@ def load_piper(name: str) -> Any:
     elif match := re.fullmatch(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)", name):
         file = "{1}/{0}/{2}/{3}/".format(*match.groups()) + name
         try:
-            model, settings = (hf_hub_download("rhasspy/piper-voices", file + end) for end in (".onnx", ".onnx.json"))
+            model = hf_hub_download("rhasspy/piper-voices", f"{file}.onnx")
+            settings = hf_hub_download("rhasspy/piper-voices", f"{file}.onnx.json")
         except Exception as error:  # the hub's errors have no common base
-            raise InputError(f"could not download the Piper voice {name}: {str(error).splitlines()[0]}") from None
+            reason = str(error).partition("\n")[0]
+            raise InputError(f"could not download the Piper voice {name}: {reason}") from None
     else:
-        raise InputError(f"{name!r} is neither a Piper voice like {PIPER_VOICES[0]} nor an .onnx file")
+        raise InputError(f"{name!r} is no Piper voice like {PIPER_VOICES[0]}, nor an .onnx file")
     config = PiperConfig.from_dict(json.loads(Path(settings).read_text(encoding="utf-8")))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return PiperVoice(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]), config)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return PiperVoice(session, config)
 
 
 def speak_piper(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
@@ -162,7 +161,8 @@ def speak_piper(text: str, name: str, speed: float, pitch: float) -> tuple[np.nd
     model = load_piper(name)
     if speaker and not (speaker.isdecimal() and int(speaker) < model.config.num_speakers):
         raise InputError(f"{name} has speakers 0 to {model.config.num_speakers - 1}, not {speaker}")
-    settings = SynthesisConfig(int(speaker) if speaker else None, model.config.length_scale * pitch / speed, volume=0.8)
+    length_scale = model.config.length_scale * pitch / speed
+    settings = SynthesisConfig(int(speaker) if speaker else None, length_scale, volume=0.8)
     sentences = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
     return np.concatenate([np.zeros(0, np.float32), *sentences]), model.config.sample_rate * pitch
 

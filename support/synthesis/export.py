@@ -1,0 +1,130 @@
+"""A folder of synthesised conversations, written so that a killed run goes on where it stopped (Apriel Voice, 5.3).
+
+Rows are added in the order of the input, one line each, to conversations.jsonl or to rejected.jsonl, and only after
+their clips. So the number of whole lines in the two files is all the state there is.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from support.formats import audio
+from support.formats.config import InputError, replacing
+from support.formats.conversation import Conversation
+from support.formats.corpora import Corpus
+
+Sources = Corpus | list[Conversation]
+Outcome = Conversation | InputError  # a row, or the reason for rejecting it
+
+
+def read(sources: Sources, index: int) -> Outcome:
+    try:
+        return sources[index]
+    except InputError as error:
+        return error
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kept = whole_lines(path / "conversations.jsonl")
+        self.rejected = whole_lines(path / "rejected.jsonl")
+
+    @property
+    def done(self) -> int:
+        return self.kept + self.rejected
+
+    def keep(self, result: Conversation) -> None:
+        """Add the row as it was written, but for its turns that hold sound or images and any message that is new."""
+        tools = {"tools": result.tools} if result.tools else {}
+        row: dict = result.row or {"messages": [], **tools}
+        names = (f"clips/{self.done // 1000}/{self.done}-{i}" for i in itertools.count())
+        messages = []
+        for new, old in itertools.zip_longest(result.messages, row["messages"]):
+            messages.append(dict(old or new))
+            if any(part["type"] != "text" for part in new["content"]):
+                messages[-1]["content"] = [self.store(part, names) for part in new["content"]]
+        speaker = {"speaker": result.speaker} if result.speaker else {}
+        self.append("conversations", row | {"messages": messages} | speaker)
+        self.kept += 1
+
+    def reject(self, reason: str, source: Outcome) -> None:
+        row = source.row if isinstance(source, Conversation) else None
+        self.append("rejected", {"index": self.done, "reason": reason, "row": row})
+        self.rejected += 1
+
+    def store(self, part: dict, names: Iterator[str]) -> dict:
+        """The part with a path in place of its clip or picture. A file that exists already is named, not copied."""
+        if not (media := part.get("clip") or part.get("picture")):
+            return part
+        is_clip = isinstance(media, audio.Clip)
+        part = {key: value for key, value in part.items() if value not in (media, None)}
+        if isinstance(media.source, Path):
+            stretch = {"offset": media.offset, "duration": media.duration} if is_clip else {}
+            path = os.path.relpath(media.source.resolve(), self.path.resolve())
+            return part | {"path": path} | (stretch if any(stretch.values()) else {})
+        path = next(names) + (".flac" if is_clip else ".png")
+        (self.path / path).parent.mkdir(parents=True, exist_ok=True)
+        if is_clip:
+            audio.write(self.path / path, media.waveform)
+        else:
+            media.image.save(self.path / path)
+        return part | {"path": path}
+
+    def append(self, name: str, record: dict) -> None:
+        # UTF-8 cannot hold a lone surrogate. Its backslash escape is also its JSON escape.
+        path = self.path / f"{name}.jsonl"
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+
+
+def whole_lines(path: Path) -> int:
+    """Count the lines, and drop a last one that a kill cut short."""
+    count = size = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            if line.endswith(b"\n"):
+                count, size = count + 1, size + len(line)
+        file.truncate(size)
+    return count
+
+
+def describe(steps: object, sources: Sources, backbone: str | None) -> dict[str, str]:
+    """What settings.json holds. A step is known by its function's name, so those must not change."""
+    addresses = r" at 0x\w+|@http[^']+"  # of functions and of servers, which move between runs
+    settings = {name: re.sub(addresses, "", repr(value)) for name, value in vars(steps).items()}
+    digest = hashlib.sha256()
+    for index in range(0, len(sources), len(sources) // 10_000 + 1):
+        if isinstance(row := read(sources, index), Conversation):
+            text = json.dumps([index, row.messages, row.tools], default=lambda _: None)
+            digest.update(text.encode())
+    settings["input"] = f"{len(sources)} rows, {digest.hexdigest()[:16]}"
+    return settings | {"backbone": str(backbone)}
+
+
+@contextmanager
+def open_folder(path: Path, settings: dict[str, str]) -> Iterator[Folder]:
+    """Lock the folder. Any rows in it must have come from the same input and settings."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another run is writing to {path}") from None
+    with lock:
+        record = path / "settings.json"
+        before = json.loads(record.read_text()) if record.exists() else {}
+        changed = ", ".join(name for name in settings if before.get(name) != settings[name])
+        files = path / "conversations.jsonl", path / "rejected.jsonl"
+        if changed and any(file.exists() and file.stat().st_size for file in files):
+            raise InputError(f"{path} was made with other {changed}; delete it, or choose another")
+        with replacing(record) as scratch:
+            scratch.write_text(json.dumps(settings, indent=1))
+        yield Folder(path)
