@@ -1,246 +1,448 @@
-"""The sockets and the page: `python serve.py MODEL`, then open the address that it prints, and talk.
+"""Serve a model: one turn of a conversation, from sound in to sound out (Apriel Voice, 3.1).
 
-It speaks OpenAI's protocols, as the paper's server does, so existing voice clients work unchanged. Any web page
-that you visit can make your browser call a server on your own machine, so every request passes `Gate` first.
+A voice activity detector (VAD) scores every 32 ms of sound, and three states make turns of it:
+
+    quiet --started--> speaking --paused--> pausing --stopped--> quiet
+                           ^------resumed------'
+
+    started    barge-in: cancel the reply. Prefill the KV cache with the conversation so far.
+    paused     after 96 ms of silence: draft a reply, and synthesise its first clause
+    resumed    the caller goes on: discard the draft, which the client never saw
+    stopped    after 500 ms of silence: add the turn to the conversation, and send the draft
+
+Drafting is ours. It hides the model's work in the silence that confirms the end of a turn.
+
+The events are those of OpenAI's Realtime protocol, so existing clients work. Sessions run on one
+event loop and need no locks. The model and the text-to-speech (TTS) run in threads.
 """
 
 import asyncio
-import ipaddress
 import os
 import re
-import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from aiohttp import WSMsgType, web
-from aiohttp.typedefs import Handler
+from aiohttp import web
 
-from examples import home
-from generate import fuse
+from generate import Context, fuse
 from model import load
-from session import Session
 from support.formats.config import ROOT, InputError, cli, located
 from support.formats.released import model_type
 from support.server import completions
-from support.server.engine import Engine, Job
-from support.server.listener import load_silero
-from support.server.protocol import PCM, Refusal, describe_error
-from support.server.response import Assistant, launch
-from voice import Voice
-from voila.serve import DuplexSession, Host
-from voila.speak import VoilaPipeline
+from support.server.engine import Engine, Job, launch
+from support.server.guard import PAGE_HEADERS, Gate, check_key, connect, listen
+from support.server.history import History, Item, as_chat, fit_prompt, spoken_item
+from support.server.protocol import (
+    MAX_AUDIO_SECONDS,
+    BaseSession,
+    Detection,
+    Refusal,
+    Send,
+    SessionFactory,
+    Settings,
+    describe_error,
+    new_id,
+    offered,
+)
+from support.server.response import BUSY, Request, Response, parse_request
+from support.server.vad import FRAME_MS, AudioBuffer, load_silero
+from support.synthesis import spoken, tts
 
 QUICKSTART = "runs/quickstart/model"
 VOICE = "piper:en_US-ljspeech-medium"
 CONTEXT_TOKENS = 32_768
-MAX_MESSAGE_BYTES, MAX_QUEUED_BYTES = 16 * 2**20, 4 * 2**20
-KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot put a header on a WebSocket, so its key comes as this
-PAGE_POLICY = "default-src 'self' 'unsafe-inline' blob: data:; frame-ancestors 'none'"
 
+# Turn detection. Time is counted in audio, so the size and timing of packets change nothing.
 
-def failure(status: int, error: Exception) -> web.Response:
-    return web.json_response({"error": describe_error(error)}, status=status)
+ONSET_MS = 64  # a click is shorter than this, and "yes" is longer
+PAUSE_MS = 96
+HYSTERESIS = 0.7  # a silence begins only when the score falls to this share of the threshold
+IDLE_MS = 30_000  # the audio kept while nobody speaks, in case the client commits it
 
 
 @dataclass
-class Gate:
-    key: str | None = None
-    names: list[str] = field(
-        default_factory=list
-    )  # what this server is called, besides localhost and its address
-    capacity: int = 64
-    inside: int = 0
+class TurnDetector:
+    audio: AudioBuffer  # the caller's sound that is not yet in the conversation
+    state: str = "quiet"
+    run_ms: int = 0  # when quiet, how long there has been speech; otherwise, how long silence
 
-    def refusal(self, request: web.Request) -> web.Response | None:
-        host = request.headers.get("Host", "").lower()
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if name not in (
-            "localhost",
-            "127.0.0.1",
-            "::1",
-            request.get_extra_info("sockname", [None])[0],
-            *self.names,
-        ):
-            return failure(
-                403,
-                Refusal(
-                    "foreign_host", "unknown Host; start the server with --names and this name"
-                ),
-            )
-        if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            return failure(
-                403, Refusal("foreign_origin", "pages from other sites may not use this server")
-            )
-        protocols = [
-            p.strip() for p in request.headers.get("Sec-WebSocket-Protocol", "").split(",")
-        ]
-        keys = [p.removeprefix(KEY_PROTOCOL) for p in protocols if p.startswith(KEY_PROTOCOL)]
-        key = keys[0] if keys else request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if (
-            self.key
-            and request.path != "/"
-            and not (key.isascii() and secrets.compare_digest(key, self.key))
-        ):
-            return failure(401, Refusal("invalid_api_key", "the API key is missing or wrong"))
-        if (request.content_length or 0) > MAX_MESSAGE_BYTES:
-            return failure(
-                413, Refusal("too_large", f"a request may have {MAX_MESSAGE_BYTES >> 20} MiB")
-            )
-        if self.inside >= self.capacity:
-            return failure(
-                429, Refusal("too_many_connections", f"the server takes {self.capacity} at once")
-            )
+    def step(self, score: float, detection: Detection) -> str | None:
+        """One frame's probability of speech -> the transition that it causes, if any."""
+        speech = score >= detection.threshold
+        if self.state == "quiet":
+            self.run_ms = self.run_ms + FRAME_MS if speech else 0
+            if self.run_ms >= ONSET_MS:
+                self.enter("speaking")
+                return "started"
+        elif speech:
+            was_pausing = self.state == "pausing"
+            self.enter("speaking")
+            return "resumed" if was_pausing else None
+        elif self.run_ms or score < HYSTERESIS * detection.threshold:
+            self.run_ms += FRAME_MS
+            if self.run_ms >= detection.silence_duration_ms:
+                self.enter("quiet")
+                return "stopped"
+            if self.state == "speaking" and self.run_ms >= PAUSE_MS:
+                self.state = "pausing"  # the count of silence goes on
+                return "paused"
         return None
 
-    @web.middleware
-    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (refusal := self.refusal(request)) is not None:
-            return refusal
-        self.inside += 1
+    def enter(self, state: str) -> None:
+        self.state, self.run_ms = state, 0
+
+    def transitions(self, detection: Detection) -> Iterator[str | None]:
+        """Step through the buffer's new frames, and trim it so that it starts with the turn."""
+        for score in self.audio.scores():
+            transition = self.step(score, detection)
+            now_ms = self.audio.now_ms
+            full = now_ms + FRAME_MS - self.audio.start_ms > MAX_AUDIO_SECONDS * 1000
+            if transition == "started":  # the padding keeps a soft first sound that the VAD missed
+                self.audio.drop(now_ms - ONSET_MS - detection.prefix_padding_ms)
+            elif self.state != "quiet" and full:
+                self.enter("quiet")
+                transition = "stopped"
+            elif self.state == "quiet" and transition is None:
+                self.audio.drop(now_ms - IDLE_MS)
+            yield transition
+
+
+# Clauses. The caller's wait ends with the first sound, so the first clause may end at a comma.
+# Later ones are synthesised while it plays. They are whole sentences, which sound better.
+
+LONGEST_CLAUSE = 200  # characters
+BREAKS = re.compile(
+    r"""[.!?…]["'”’)*]*(?=\s)"""  # only once a space follows: "98." may yet become "98.6"
+    r"|(?P<comma>(?<!\d)[,;:])(?=\s)"
+    r"|[。！？]|(?<=\S)(?=[ \t]*\n)"
+)
+ABBREVIATION = spoken.one_of(spoken.ABBREVIATIONS)
+NOT_AN_END = re.compile(rf"(?:\b{ABBREVIATION}|\b[A-Z]\.|(?:^|\n)\s*\d+\.)\Z")  # Dr., J., 1.
+
+
+def clause_end(text: str, start: int, finished: bool) -> int:
+    """Where the clause that begins at `start` ends, or `start` while it is too soon to tell."""
+    limit = start + LONGEST_CLAUSE
+    for match in BREAKS.finditer(text, start, limit):
+        later_comma = match["comma"] and start > 0
+        if match.end() > start and not later_comma and not NOT_AN_END.search(text[: match.end()]):
+            return match.end()
+    if len(text) > limit:
+        space = text.rfind(" ", start + 1, limit)
+        return space if space > 0 else limit
+    return len(text) if finished else start
+
+
+# The reply.
+
+
+class Draft:
+    """A reply that is decoded and synthesised in the background. It sends the client nothing."""
+
+    def __init__(self, session: "Session", items: list[Item], settings: Settings) -> None:
+        self.pipeline, self.settings = session.pipeline, settings
+        self.question = as_chat(items, settings)
+        self.job = Job([], session.context, settings.max_tokens, self.pipeline.engine.temperature)
+        self.forgotten: list[Item] = []  # the oldest items, if the prompt has no room for them
+        self.clauses: asyncio.Queue[tuple[str, bytes] | None] = asyncio.Queue()  # text and sound
+        self.task = launch(self.write(list(items)))
+        self.task.add_done_callback(lambda _: self.clauses.put_nowait(None))  # marks the end
+
+    def answers(self, items: list[Item], settings: Settings) -> bool:
+        """False if the client has changed the conversation or the settings since the pause."""
+        return settings == self.settings and as_chat(items, settings) == self.question
+
+    async def write(self, items: list[Item]) -> list[dict]:
+        """Fill `clauses` as the model decodes, and return the reply's tool calls."""
+        engine, settings = self.pipeline.engine, self.settings
+        tools, must_call = offered(settings.tools, settings.tool_choice)
+        # The turn is in the prompt as audio, which the model encodes. It needs no transcript.
+        self.job.prompt = await fit_prompt(engine, items, settings, self.forgotten)
+        self.job.tokens = engine.call_prefix(tools, must_call)
+        aloud, start = settings.modality == "audio", 0
+        # The engine decodes all sessions' jobs in one batch, and yields the reply as it grows.
+        # Calls are parsed out even with no tools on offer, so that a stray one is never spoken.
+        with engine.running(self.job, has_tools=aloud or bool(tools)) as replies:
+            async for reply, finished in replies:
+                text = reply.content
+                while (end := clause_end(text, start, finished) if aloud else len(text)) > start:
+                    await self.clauses.join()  # stay one clause ahead: others need the cores too
+                    clause = text[start:end]
+                    sound = await self.pipeline.speak(clause, settings) if aloud else b""
+                    self.clauses.put_nowait((clause, sound))
+                    start = end
+        return reply.calls if tools else []
+
+
+# The turn.
+
+LONGEST_DRAFT_MS = 30_000  # each pause encodes the whole turn again, which is quadratic
+CHUNK_MS = 100  # of sound in one event
+HOLD_S = 2.0  # how long a response waits for the rest of its tools' results
+
+
+class Session(BaseSession):
+    """One caller's conversation. Their sound arrives at `hear`, and `emit` sends them an event."""
+
+    def __init__(self, pipeline: "Pipeline", send: Send) -> None:
+        self.pipeline, engine = pipeline, pipeline.engine
+        voice = pipeline.voice.partition("@")[0]  # a remote voice's address stays private
+        super().__init__(send, engine.name, voice, Settings(effort=engine.effort))
+        self.detector = TurnDetector(AudioBuffer(self.settings.input_format))
+        self.history = History(self.emit, engine)  # the messages, tool calls and results
+        self.context = Context()  # the KV cache, which is kept from turn to turn
+        self.turn_id = new_id("item")
+        self.turn: Item | None = None  # the caller's clip, fixed when they pause
+        self.draft: Draft | None = None
+        self.response: Response | None = None  # the events of the reply that is being sent
+        self.tasks: list[asyncio.Task] = []  # the prefill, the draft, or a draft and its sending
+        self.unanswered = False  # a turn ended during a response that it may not interrupt
+        self.held: asyncio.TimerHandle | None = None  # a response that waits for tool results
+
+    async def hear(self, sound: bytes) -> None:
+        detection = self.settings.detection  # None means push-to-talk
+        self.detector.audio.append(sound, scored=detection is not None)
+        if detection:
+            for transition in self.detector.transitions(detection):
+                self.on_transition(transition, detection)
+                await asyncio.sleep(0)  # one event may hold minutes of sound: let others run
+
+    def on_transition(self, transition: str | None, detection: Detection) -> None:
+        audio = self.detector.audio
+        if transition == "started":
+            self.emit_turn("speech_started", audio_start_ms=audio.start_ms)
+            self.barge_in(detection)
+            if self.pipeline.drafts and not self.response:  # a response needs the KV cache
+                self.discard_draft()
+                self.tasks = [launch(self.prefill())]
+        elif transition == "paused":
+            self.turn = spoken_item(self.turn_id, audio.clip(audio.now_ms))
+            short = audio.now_ms - audio.start_ms <= LONGEST_DRAFT_MS
+            if self.pipeline.drafts and not self.response and short:
+                self.start_draft([*self.history.items, self.turn], self.settings)
+        elif transition == "resumed":
+            self.turn = None
+            self.discard_draft()
+        elif transition == "stopped":
+            self.emit_turn("speech_stopped", audio_end_ms=audio.now_ms)
+            self.barge_in(detection)  # the client may have asked for a response during the turn
+            self.commit(audio.now_ms)
+            self.unanswered = detection.create_response
+            if self.unanswered and not self.response:
+                self.respond(Request(self.settings))
+
+    def barge_in(self, detection: Detection) -> None:
+        """Stop the reply. The client then truncates its item to what the caller really heard."""
+        if detection.interrupt_response:
+            self.unanswered = False
+            self.release_hold()
+            self.end_response("cancelled", reason="turn_detected")
+
+    async def prefill(self) -> None:
+        """Bring the KV cache up to the start of the caller's turn, while they speak."""
+        empty_turn = Item({"type": "message", "role": "user", "content": []})
+        engine = self.pipeline.engine
+        prompt = await fit_prompt(engine, [*self.history.items, empty_turn], self.settings, [])
+        await engine.prefill(prompt, self.context)
+
+    def start_draft(self, items: list[Item], settings: Settings) -> Draft:
+        self.discard_draft()
+        self.draft = Draft(self, items, settings)
+        self.tasks = [self.draft.task]
+        return self.draft
+
+    def discard_draft(self) -> None:
+        """The KV cache needs no undoing: the next job keeps only the prefix that it shares."""
+        if not self.response:  # a draft that is being sent ends only in `end_response`
+            for task in self.tasks:
+                task.cancel()
+            self.draft, self.tasks = None, []
+
+    def commit(self, end_ms: int) -> None:
+        """Move the turn from the audio buffer to the conversation."""
+        item = self.turn or spoken_item(self.turn_id, self.detector.audio.clip(end_ms))
+        self.detector.audio.drop(end_ms)
+        self.history.add(item)
+        self.emit_turn("committed", previous_item_id=self.history.before(item))
+        self.history.confirm(item, self.settings)
+        self.turn, self.turn_id = None, new_id("item")
+
+    def respond(self, request: Request) -> None:
+        """Send the draft if it still answers the question, and otherwise a new one."""
+        items = self.history.items if request.items is None else request.items
+        draft = self.draft
+        if not (draft and draft.answers(items, request.settings)):
+            draft = self.start_draft(items, request.settings)
+        self.release_hold()
+        self.unanswered = False
+        self.response = Response(request, self.history, draft.job, draft.forgotten)
+        self.tasks.append(launch(self.deliver(draft, self.response)))
+
+    async def deliver(self, draft: Draft, response: Response) -> None:
+        """Send the clauses at the pace of speech, so that a barge-in leaves little to take back."""
+        bytes_per_ms = draft.settings.output_format.bytes_per_ms
+        playing_until = 0.0
         try:
-            return await handler(request)
-        except web.HTTPError as error:
-            return failure(error.status, InputError(error.text))
-        except web.RequestPayloadError:
-            return failure(400, InputError("the body could not be decoded"))
-        except TimeoutError:
-            return failure(
-                408, InputError(f"the request did not arrive within {completions.UPLOAD_S} s")
-            )
+            while clause := await draft.clauses.get():
+                draft.clauses.task_done()  # lets the draft synthesise the next clause
+                text, sound = clause
+                response.send_text(text, duration_ms=len(sound) / bytes_per_ms)
+                for start in range(0, len(sound), CHUNK_MS * bytes_per_ms):
+                    chunk = sound[start : start + CHUNK_MS * bytes_per_ms]
+                    response.send_audio(chunk)
+                    now = time.monotonic()
+                    playing_until = max(playing_until, now) + len(chunk) / bytes_per_ms / 1000
+                    await asyncio.sleep(playing_until - now - self.pipeline.lead_s)
+            calls = await draft.task
         except Exception as error:
-            return failure(400 if isinstance(error, InputError) else 500, error)
-        finally:
-            self.inside -= 1
+            return self.end_response("failed", error=describe_error(error))
+        response.send_calls(calls)  # the client runs them, adds the results, and asks again
+        if draft.job.finish == "stop":
+            return self.end_response("completed")
+        self.end_response("incomplete", reason="max_output_tokens")
 
+    def end_response(self, status: str, **details: object) -> None:
+        """This never waits, so the next response can start at once."""
+        if response := self.response:
+            self.response = None
+            self.discard_draft()  # stops the decoding, the synthesis and the sending
+            response.end(status, **details)
+            if self.unanswered:
+                self.respond(Request(self.settings))
 
-class Outbox:
-    """A session never waits for its client. One that has stopped reading is cut off instead."""
+    def emit_turn(self, kind: str, **fields: object) -> None:
+        self.emit(f"input_audio_buffer.{kind}", item_id=self.turn_id, **fields)
 
-    def __init__(self, request: web.Request, socket: web.WebSocketResponse) -> None:
-        self.request, self.queued_bytes = request, 0
-        self.queue: asyncio.Queue[str] = asyncio.Queue()
-        self.sender = launch(self.drain(socket))
+    # A client may also drive the turn by hand. A first reading can skip to `Pipeline`.
 
-    def put(self, event: str) -> None:
-        if self.queued_bytes <= MAX_QUEUED_BYTES:
-            self.queued_bytes += len(event)
-            self.queue.put_nowait(event)
-        elif self.request.transport:
-            self.request.transport.abort()
+    def handle(self, event: dict) -> None:
+        match event.get("type"):
+            case "input_audio_buffer.commit":  # push-to-talk
+                end_ms = self.detector.audio.commit_end_ms()
+                if self.detector.state != "quiet":
+                    self.emit_turn("speech_stopped", audio_end_ms=end_ms)
+                self.commit(end_ms)
+                self.detector.enter("quiet")
+            case "input_audio_buffer.clear":
+                self.clear()
+                self.emit("input_audio_buffer.cleared")
+            case "response.create":
+                if self.response:
+                    raise Refusal(BUSY, "a response is in progress; cancel it or wait")
+                request = parse_request(event, self.settings, self.history)
+                if self.held and not request.ordinary:
+                    raise Refusal(BUSY, "a response is waiting for its tools' results")
+                self.release_hold()
+                # Some clients ask after each of several tool results, and mean one answer.
+                if request.ordinary and self.history.awaits_results():
+                    self.held = asyncio.get_running_loop().call_later(HOLD_S, self.respond, request)
+                else:
+                    self.respond(request)
+            case "response.cancel" if self.held:
+                self.release_hold()
+            case "response.cancel":
+                if not self.response or event.get("response_id") not in (None, self.response.id):
+                    message = "Cancellation failed: no such response is active"
+                    raise Refusal("response_cancel_not_active", message)
+                self.end_response("cancelled", reason="client_cancelled")
+            case _:
+                self.history.edit(event, self.settings, self.stop_writing)
 
-    async def drain(self, socket: web.WebSocketResponse) -> None:
-        with suppress(ConnectionError):
-            while event := await self.queue.get():
-                self.queued_bytes -= len(event)
-                await socket.send_str(event)
+    def stop_writing(self, item: Item) -> None:
+        """A reply that the client truncates or deletes must not go on growing."""
+        if self.response and self.response.message is item:
+            self.end_response("cancelled", reason="client_cancelled")
+
+    def update(self, fields: dict) -> None:
+        self.settings = self.settings.updated(fields)
+        audio = self.detector.audio
+        if self.settings.input_format != audio.format:
+            self.clear()
+            self.detector.audio = AudioBuffer(self.settings.input_format, audio.end_ms)
+        if self.settings.detection is None:
+            self.turn = None
+
+    def clear(self) -> None:
+        self.detector.audio.drop(self.detector.audio.end_ms)
+        self.detector.enter("quiet")
+        self.discard_draft()
+        self.turn, self.turn_id = None, new_id("item")
+
+    def release_hold(self) -> None:
+        if self.held:
+            self.held.cancel()
+        self.held = None
 
     def close(self) -> None:
-        """Stop sending, and let go of what was never read."""
-        self.sender.cancel()
-        self.queue = asyncio.Queue()
+        """Stop all work, and free the large things without waiting for the garbage collector."""
+        self.barge_in(Detection())
+        self.clear()
+        self.history.close()
+        self.context = Context()
 
 
-async def realtime(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
-    socket = web.WebSocketResponse(
-        protocols=["realtime"], max_msg_size=MAX_MESSAGE_BYTES, heartbeat=60, compress=False
-    )
-    await socket.prepare(request)
-    outbox = Outbox(request, socket)
-    session = (
-        DuplexSession(assistant, outbox.put)
-        if isinstance(assistant, Host)
-        else Session(assistant, outbox.put)
-    )
-    try:
-        async for message in socket:
-            if message.type != WSMsgType.ERROR:
-                await session.receive(
-                    message.data.encode() if message.type == WSMsgType.TEXT else message.data
-                )
-                await asyncio.sleep(0)  # a client that floods us gets its turn like any other
-    finally:
-        session.close()
-        outbox.close()
-        await socket.close()  # or its heartbeat's timer holds the buffers of a client that vanished
-    return socket
+# The routes.
 
 
-async def models(assistant: Assistant | Host, request: web.Request) -> web.StreamResponse:
-    """Besides OpenAI's fields: the tools that the model was trained with and things to say to it, or Voila's voices."""
-    model = {
-        "id": assistant.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "nanovoice",
-    }
-    if isinstance(assistant, Host):
-        voices = dict.fromkeys([assistant.voice, *assistant.pipeline.model.library.names()[:1000]])
-        model |= {"tools": [], "examples": [], "voices": list(voices)}
-    else:
-        tools = assistant.engine.model.config.get("tools", [])
-        model |= {"tools": tools, "examples": home.EXAMPLES if tools == home.TOOLS else []}
-    return web.json_response({"object": "list", "data": [model]})
+@dataclass
+class Pipeline:
+    """The session factory: the model and the voice, which all sessions share."""
+
+    engine: Engine
+    voice: str = VOICE
+    lead_s: float = 0.5  # how far sound is sent ahead of its playing
+    drafts: bool = True  # whether to prefill and draft before the turn ends
+    pool: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, os.cpu_count()))
+
+    def new_session(self, send: Send) -> Session:
+        return Session(self, send)
+
+    async def speak(self, text: str, settings: Settings) -> bytes:
+        def synthesise() -> bytes:
+            words = re.sub(r"[*_`#]", " ", spoken.spell(text.strip()))  # Markdown is not spoken
+            format = settings.output_format
+            return format.encode(tts.speak(words, self.voice, settings.speed, rate=format.rate))
+
+        return await asyncio.get_running_loop().run_in_executor(self.pool, synthesise)
+
+    def describe(self) -> dict:
+        hints = {key: self.engine.model.config.get(key, []) for key in ("tools", "examples")}
+        return {"id": self.engine.name} | hints
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", partial(completions.chat, self.engine)),
+            web.post("/v1/audio/transcriptions", partial(completions.transcriptions, self.engine)),
+        ]
+
+    async def warm_up(self) -> None:
+        """Run the VAD, the voice and the model once, so that the first caller waits for none."""
+        load_silero()
+        with located("--voice (espeak:en-us needs no download)"):
+            await self.speak("Hello.", Settings())
+        await self.engine.complete(Job([0, 0], max_tokens=2))
 
 
-async def page(request: web.Request) -> web.StreamResponse:
-    return web.FileResponse(
-        ROOT / "support/server/index.html", headers={"Content-Security-Policy": PAGE_POLICY}
-    )
+def serving(
+    factory: SessionFactory, gate: Gate, host: str = "127.0.0.1", port: int = 0
+) -> AbstractAsyncContextManager[str]:
+    """`async with serving(...) as address` serves while the block lasts."""
 
+    async def page(request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(ROOT / "support/server/index.html", headers=PAGE_HEADERS)
 
-@asynccontextmanager
-async def serving(
-    assistant: Assistant | Host, gate: Gate, host: str = "127.0.0.1", port: int = 0
-) -> AsyncIterator[str]:
-    """Serve while the block lasts, at the address that it is given."""
-    app = web.Application(middlewares=[gate.admit], client_max_size=MAX_MESSAGE_BYTES)
-    app.router.add_get("/", page)
-    app.router.add_get("/v1/realtime", partial(realtime, assistant))
-    app.router.add_get("/v1/models", partial(models, assistant))
-    if isinstance(assistant, Assistant):
-        app.router.add_post("/v1/chat/completions", partial(completions.chat, assistant))
-        app.router.add_post(
-            "/v1/audio/transcriptions", partial(completions.transcriptions, assistant)
-        )
-    runner = web.AppRunner(
-        app, handler_cancellation=True, shutdown_timeout=0.1
-    )  # a client that leaves stops its job
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port).start()
-        host, port = runner.addresses[0][:2]
-        host = (
-            "localhost"
-            if ipaddress.ip_address(host).is_unspecified
-            else f"[{host}]"
-            if ":" in host
-            else host
-        )
-        yield f"http://{host}:{port}"
-    finally:
-        await runner.cleanup()
+    async def models(request: web.Request) -> web.StreamResponse:
+        model = {"object": "model", "created": int(time.time()), "owned_by": "nanovoice"}
+        return web.json_response({"object": "list", "data": [model | factory.describe()]})
 
-
-async def warm_up(assistant: Assistant | Host) -> None:
-    """Load the voice and the detector and run the model once, so that the first caller waits for none of them."""
-    if isinstance(assistant, Host):
-        return await asyncio.get_running_loop().run_in_executor(assistant.thread, assistant.warm_up)
-    load_silero()
-    with located("--voice (espeak:en-us needs no download)"):
-        await assistant.voice.say("Hello.", 1.0, PCM)
-    with assistant.engine.running(Job([0, 0], max_tokens=2), has_tools=False) as replies:
-        async for _ in replies:
-            pass
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+    realtime = partial(connect, factory)  # gives each WebSocket a new session
+    routes = [web.get("/", page), web.get("/v1/models", models), web.get("/v1/realtime", realtime)]
+    return listen([*routes, *factory.routes()], gate, host, port)
 
 
 def main(
@@ -263,54 +465,42 @@ def main(
         model: A saved model's folder, or a Hugging Face name.
         host: The address to listen on. Any but a loopback one needs an API key.
         port: 0 takes any free one.
-        api_key: What clients must send. NANOVOICE_API_KEY sets it too, and keeps it out of the process list.
+        api_key: What clients must send. NANOVOICE_API_KEY keeps it out of the process list.
         names: The host names by which clients reach this server, other than localhost.
-        voice: piper:NAME, espeak:ACCENT+VARIANT or openai:MODEL/VOICE@URL; by default piper:en_US-ljspeech-medium.
-            For a Voila model, a name in MODEL/voices.
+        voice: piper:NAME, espeak:ACCENT+VARIANT or openai:MODEL/VOICE@URL; by default
+            piper:en_US-ljspeech-medium. For a Voila model, a name in MODEL/voices.
         thinking: Let a model that can think do so first, unless a client says otherwise.
-        temperature: 0, the default, always takes the likeliest token. For a Voila model it is that of the codes.
+        temperature: 0, the default, takes the likeliest token. For Voila, that of the codes.
         context: The most tokens that a conversation keeps, if the model takes as many.
         connections: The most sockets and requests at once.
         int8: Round the decoder's weights to 8 bits, which a CPU decodes faster for a few callers.
     """
     key = api_key or os.environ.get("NANOVOICE_API_KEY")
-    if not (key or is_loopback(host)):
-        raise InputError(
-            f"other machines can reach {host!r}, so set NANOVOICE_API_KEY or give an --api-key"
-        )
-    if key and not re.fullmatch(r"[\w.~+-]+", key, re.ASCII):
-        raise InputError(
-            "an API key may hold letters, digits and ._~+- only, so that a browser can send it"
-        )
-    if not (
-        0 <= port < 2**16 and 0 <= (temperature or 0) <= 2 and context >= 64 and connections >= 1
-    ):
-        raise InputError(
-            "--port is 0 to 65535, --temperature 0 to 2, --context 64 or more, --connections 1 or more"
-        )
+    check_key(key, host)
+    if not (0 <= port < 2**16 and 0 <= (temperature or 0) <= 2):
+        raise InputError("--port is 0 to 65535, and --temperature 0 to 2")
+    if context < 64 or connections < 1:
+        raise InputError("--context is 64 or more, and --connections 1 or more")
     if model == QUICKSTART and not Path(model).is_dir():
-        raise InputError(
-            f"there is no {QUICKSTART} yet: run `make quickstart`, or name another model"
-        )
-    assistant: Assistant | Host
+        raise InputError(f"there is no {model} yet: run `make quickstart`, or name another model")
+    factory: SessionFactory
     if model_type(model) == "voila":
+        from voila.serve import DuplexFactory
+
         if int8 or thinking or context != CONTEXT_TOKENS:
             raise InputError("a Voila model takes no --int8, --thinking or --context")
-        assistant = Host(Path(model).name, VoilaPipeline(model), voice or "", temperature)
+        factory = DuplexFactory(model, voice, temperature)
     else:
-        engine = Engine(fuse(load(model), int8), context)
-        assistant = Assistant(
-            Path(model).name, engine, Voice(voice or VOICE), temperature or 0.0, thinking
-        )
+        fused = fuse(load(model), int8)
+        engine = Engine(fused, context, Path(model).name, temperature or 0.0, thinking)
+        factory = Pipeline(engine, voice or VOICE)
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 
     async def run() -> None:
-        await warm_up(assistant)
-        async with serving(assistant, gate, host, port) as address:
-            print(
-                f"Open {address}{'/#key=YOUR_KEY' if key else ''} and talk. Ctrl-C stops the server.",
-                flush=True,
-            )
+        await factory.warm_up()
+        async with serving(factory, gate, host, port) as address:
+            url = f"{address}/#key=YOUR_KEY" if key else address
+            print(f"Open {url} and talk. Ctrl-C stops the server.", flush=True)
             await asyncio.Event().wait()
 
     asyncio.run(run())

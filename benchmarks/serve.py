@@ -27,9 +27,7 @@ from support.formats.config import InputError
 from support.formats.released import SMALL_ENCODER
 from support.server.engine import Engine, Job
 from support.server.protocol import PCM, Detection
-from support.server.response import Assistant
 from support.synthesis import tts
-from voice import Voice
 
 REQUESTS = {  # a request that needs a tool is answered only after a second pass, on the tool's result
     "plain": ["Good morning.", "What is your name?", "How are you today?", "Thank you very much."],
@@ -52,13 +50,10 @@ LOADS = [Load(1, 10, 0), Load(4, 4, 4), Load(16, 2, 8), Load(1, 6, 0, pause_ms=2
 class Cascade(Engine):
     def __init__(self, model: SpeechModel, name: str) -> None:
         super().__init__(model, serve.CONTEXT_TOKENS)
-        self.loop, dtype, ears = (
-            asyncio.get_running_loop(),
-            model.decoder.head.dtype,
-            weights.fetch(SMALL_ENCODER),
-        )
-        self.processor = transformers.AutoProcessor.from_pretrained(ears)
-        self.whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(ears, dtype=dtype).to(model.device)
+        self.loop = asyncio.get_running_loop()
+        dtype, whisper = model.decoder.head.dtype, weights.fetch(SMALL_ENCODER)
+        self.processor = transformers.AutoProcessor.from_pretrained(whisper)
+        self.whisper = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(whisper, dtype=dtype).to(model.device)
         with tempfile.TemporaryDirectory() as folder:
             save_backbone(name, llm := Path(folder, "llm"))
             self.llm = transformers.AutoModelForCausalLM.from_pretrained(llm, dtype=dtype).to(model.device)
@@ -134,11 +129,11 @@ async def turn(http: aiohttp.ClientSession, settings: dict, waveform: np.ndarray
         return answer.result() - start - last_sound_s
 
 
-async def waits(assistant: Assistant, sounds: dict, traffic: Load) -> dict[str, list]:
+async def waits(pipeline: serve.Pipeline, sounds: dict, traffic: Load) -> dict[str, list]:
     found: dict[str, list[float]] = {kind: [] for kind in sounds}
     heard = {"turn_detection": {"type": "server_vad", "silence_duration_ms": traffic.pause_ms}}
-    settings = {"tools": assistant.engine.model.config["tools"], "max_output_tokens": 48, "audio": {"input": heard}}
-    async with serve.serving(assistant, serve.Gate()) as address, aiohttp.ClientSession(address) as http:
+    settings = {"tools": pipeline.engine.model.config["tools"], "max_output_tokens": 48, "audio": {"input": heard}}
+    async with serve.serving(pipeline, serve.Gate()) as address, aiohttp.ClientSession(address) as http:
         start = time.perf_counter()
 
         async def call(caller: int) -> None:
@@ -158,11 +153,11 @@ def summary(seconds: list[float], prefix: str = "") -> dict:
 
 
 async def measure(name: str) -> list[dict]:
-    model, voice, rows = fuse(load(name)), Voice(VOICE), list[dict]()
-    sounds = {kind: [tts.speak(text, voice.name, rate=PCM.rate) for text in texts] for kind, texts in REQUESTS.items()}
+    model, rows = fuse(load(name)), list[dict]()
+    sounds = {kind: [tts.speak(text, VOICE, rate=PCM.rate) for text in texts] for kind, texts in REQUESTS.items()}
     sides = [
-        Assistant("ours", Engine(model, serve.CONTEXT_TOKENS), voice, lead_s=np.inf),
-        Assistant("cascade", Cascade(model, name), voice, lead_s=np.inf, drafts=False),
+        serve.Pipeline(Engine(model, serve.CONTEXT_TOKENS), VOICE, lead_s=np.inf),
+        serve.Pipeline(Cascade(model, name), VOICE, lead_s=np.inf, drafts=False),
     ]
     for side in sides:
         await waits(side, sounds, Load(2, 1, 0))  # warm up

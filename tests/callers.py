@@ -14,14 +14,12 @@ import torch
 from openai.types.realtime import RealtimeServerEvent
 
 from model import assemble
-from session import Session
+from serve import Pipeline
 from support.formats.chat import Slot
 from support.formats.released import Parts
 from support.server.engine import Engine
 from support.server.protocol import PCM
-from support.server.response import Assistant
 from support.synthesis import tts
-from voice import Voice
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 EVENT = pydantic.TypeAdapter(RealtimeServerEvent)
@@ -58,7 +56,7 @@ class Scripted(Engine):
     """The real forward pass and caches, but the reply is `script(prompt)`. In a prompt's text, ~ is a slot."""
 
     def __init__(self, script, context_tokens=2048):
-        super().__init__(tiny_model(), context_tokens)
+        super().__init__(tiny_model(), context_tokens, "tiny")
         self.script, self.prompt_text, self.largest_batch = script, "", 0
 
     def show(self, tokens):
@@ -86,7 +84,7 @@ def butler(prompt):
 
 def scripted(script=butler, context_tokens=2048, lead_s=1000.0, **options):
     engine = Scripted(script if callable(script) else lambda _: script, context_tokens)
-    return Assistant("tiny", engine, Voice("espeak:en-us"), lead_s=lead_s, **options)
+    return Pipeline(engine, "espeak:en-us", lead_s=lead_s, **options)
 
 
 @functools.cache
@@ -115,9 +113,9 @@ async def eventually(condition):
 class Caller:
     """A session with no socket. Every event that it sends must be one of the SDK's types."""
 
-    def __init__(self, assistant):
-        self.events, self.invalid, self.read, self.engine = [], [], 0, assistant.engine
-        self.session = Session(assistant, self.note)
+    def __init__(self, pipeline):
+        self.events, self.invalid, self.read, self.engine = [], [], 0, pipeline.engine
+        self.session = pipeline.new_session(self.note)
 
     def note(self, text):
         self.events.append(json.loads(text))

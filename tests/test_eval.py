@@ -33,8 +33,6 @@ from support.formats.toy import TOOL, ToyCorpus, beeps
 from support.scoring import respondents, scoring
 from support.scoring.questions import text_of
 from support.server.engine import Engine
-from support.server.response import Assistant
-from voice import Voice
 
 WORDS = ["a", "ab", "abc", "abcd"]  # the server tells a clip's word by its length, and writes it in capitals
 
@@ -285,7 +283,7 @@ def test_a_prompt_that_is_too_long_spoils_no_other(toy):
 @asynchronous
 async def test_a_model_answers_through_its_server_as_it_does_in_process():
     asked = [question(ToyCorpus(kind)[i])[0] for kind in ("calls", "chats", "transcripts") for i in range(2)]
-    assistant = Assistant("toy", Engine(tiny_model(), 2048), Voice("espeak:en-us"))
+    assistant = serve.Pipeline(Engine(tiny_model(), 2048, "toy"), "espeak:en-us")
     async with serve.serving(assistant, serve.Gate()) as address:
         replies = await asyncio.to_thread(respondents.remote, f"{address}/v1", 4, False, asked)
     assert [r.content for r in replies] == [r.content for r in respondents.local(tiny_model(), 4, False, asked)]

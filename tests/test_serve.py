@@ -37,16 +37,13 @@ from PIL import Image
 import serve
 from generate import generate
 from model import assemble
-from serve import Gate, serving
-from session import Session
+from serve import Draft, Gate, Pipeline, Session, serving
 from support.formats.config import InputError
 from support.formats.conversation import parse
 from support.formats.released import Parts
-from support.server import completions
+from support.server import completions, guard
 from support.server.engine import Engine
 from support.server.protocol import PCM
-from support.server.response import Assistant, Draft
-from voice import Voice
 
 HELLO = [{"role": "user", "content": "Hi."}]
 TOOLS = [{"type": "function", "function": {key: TIMER[key] for key in ("name", "parameters")}}]
@@ -68,24 +65,24 @@ def image_part():
 
 
 @asynccontextmanager
-async def sdk(assistant):
+async def sdk(pipeline):
     async with (
-        serving(assistant, Gate("secret")) as address,
+        serving(pipeline, Gate("secret")) as address,
         openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="secret", max_retries=0) as client,
     ):
         yield client
 
 
 @asynccontextmanager
-async def plain(assistant, gate=None):
-    async with serving(assistant, gate or Gate()) as address, aiohttp.ClientSession(address) as client:
+async def plain(pipeline, gate=None):
+    async with serving(pipeline, gate or Gate()) as address, aiohttp.ClientSession(address) as client:
         yield client
 
 
 @asynchronous
 async def test_the_sdk_holds_a_spoken_conversation_with_a_tool_call_and_a_barge_in():
-    assistant = scripted(lambda prompt: [CALL, STORY, "Yes?"][prompt.count("assistant") - 1], lead_s=0.5)
-    async with sdk(assistant) as client, client.realtime.connect(model="any") as line:
+    pipeline = scripted(lambda prompt: [CALL, STORY, "Yes?"][prompt.count("assistant") - 1], lead_s=0.5)
+    async with sdk(pipeline) as client, client.realtime.connect(model="any") as line:
 
         async def until(kind):
             while (event := EVENT.validate_json(await line.recv_bytes())).type != kind:
@@ -106,16 +103,16 @@ async def test_the_sdk_holds_a_spoken_conversation_with_a_tool_call_and_a_barge_
         await line.conversation.item.truncate(item_id=item_id, content_index=0, audio_end_ms=400)
         await line.input_audio_buffer.append(audio=b64(silence(800)))
         assert (await until("response.output_audio_transcript.done")).transcript == "Yes?"
-    assert call.name == "timer" and "Once" in assistant.engine.prompt_text and "fox" not in assistant.engine.prompt_text
+    assert call.name == "timer" and "Once" in pipeline.engine.prompt_text and "fox" not in pipeline.engine.prompt_text
 
 
 @asynchronous
 async def test_chat_takes_audio_and_tools_and_streamed_equals_whole():
     script = f"<think>Hmm.</think>Sure é. {CALL}"
-    assistant = scripted(lambda prompt: butler(prompt) if "ok!" in prompt else script)
+    pipeline = scripted(lambda prompt: butler(prompt) if "ok!" in prompt else script)
     content = [{"type": "input_audio", "input_audio": {"data": b64(wav()), "format": "wav"}}]
     request = {"model": "any", "messages": [{"role": "user", "content": content}], "tools": TOOLS}
-    async with sdk(assistant) as client:
+    async with sdk(pipeline) as client:
         whole = await client.chat.completions.create(**request)
         stream = await client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
         chunks = [chunk async for chunk in stream]
@@ -127,7 +124,7 @@ async def test_chat_takes_audio_and_tools_and_streamed_equals_whole():
         type(answer).model_validate(answer.to_dict())
     deltas = [chunk.choices[0].delta for chunk in chunks[:-1]]
     assert "".join(delta.content or "" for delta in deltas) == message.content == "Sure é."
-    assert message.reasoning_content == "Hmm." and "~~~" in assistant.engine.prompt_text
+    assert message.reasoning_content == "Hmm." and "~~~" in pipeline.engine.prompt_text
     assert deltas[-2].tool_calls[0].function.arguments == message.tool_calls[0].function.arguments == '{"minutes": 5}'
     assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "tool_calls"
     assert chunks[-1].usage == whole.usage
@@ -140,7 +137,7 @@ async def test_chat_about_an_image_and_a_clip_gives_the_reply_of_generate():
     model = assemble(parts, seed=0).build(torch.device("cpu"), torch.float32)
     messages = [{"role": "user", "content": [image_part(), audio_part()]}]
     [expected] = generate(model, [parse({"messages": messages}, None, "")], max_tokens=5)
-    async with sdk(Assistant("gemma", Engine(model, 2048), Voice("espeak:en-us"))) as client:
+    async with sdk(Pipeline(Engine(model, 2048), "espeak:en-us")) as client:
         answer = await client.chat.completions.create(model="any", messages=messages, max_tokens=5)
     assert answer.choices[0].message.content == expected.content and answer.usage.prompt_tokens > 70
 
@@ -222,7 +219,7 @@ def test_any_address_but_loopback_needs_a_key(host, monkeypatch, tmp_path):
 
 @asynchronous
 async def test_size_and_connections_are_limited(monkeypatch):
-    monkeypatch.setattr(serve, "MAX_MESSAGE_BYTES", 10_000)
+    monkeypatch.setattr(guard, "MAX_MESSAGE_BYTES", 10_000)
 
     async def unannounced():
         yield b" " * 20_000
@@ -242,18 +239,18 @@ async def test_size_and_connections_are_limited(monkeypatch):
 @pytest.mark.parametrize("streams", [True, False])
 @asynchronous
 async def test_a_chat_client_that_leaves_stops_its_job(streams):
-    assistant = scripted("a" * 1900)
-    async with plain(assistant) as client:
+    pipeline = scripted("a" * 1900)
+    async with plain(pipeline) as client:
 
         async def ask():
             async with client.post("/v1/chat/completions", json={"messages": HELLO, "stream": streams}) as response:
                 await response.read()
 
         asking = asyncio.create_task(ask())
-        await eventually(lambda: assistant.engine.jobs)
-        [job] = assistant.engine.jobs
+        await eventually(lambda: pipeline.engine.jobs)
+        [job] = pipeline.engine.jobs
         asking.cancel()
-        await eventually(lambda: not assistant.engine.jobs)
+        await eventually(lambda: not pipeline.engine.jobs)
         assert job.finish is None
 
 
@@ -273,7 +270,7 @@ async def never_read(client):
 async def test_many_turns_leave_nothing_behind_and_nothing_crosses_over():
     """SOAK_TURNS=1000 is the full run. A reply names every secret in its KV cache. Calls end in mid-reply."""
     rounds, sizes = max(1, int(os.environ.get("SOAK_TURNS", 0)) // 20), []
-    assistant = scripted(lambda prompt: " ".join(sorted(set(re.findall(r"§\w+", prompt)))) + ". Bye.")
+    pipeline = scripted(lambda prompt: " ".join(sorted(set(re.findall(r"§\w+", prompt)))) + ". Bye.")
 
     async def call(client, secret):
         async with client.ws_connect("/v1/realtime") as line:
@@ -286,17 +283,17 @@ async def test_many_turns_leave_nothing_behind_and_nothing_crosses_over():
                 assert last or words(event["response"]) == f"{secret}. Bye."
             line.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
-    async with plain(assistant, gate := Gate()) as client:
+    async with plain(pipeline, gate := Gate()) as client:
         for i in range(rounds):
             await asyncio.gather(never_read(client), *(call(client, f"§{i}x{j}") for j in range(4)))
-            await eventually(lambda: gate.inside == 0 and assistant.engine.worker.done())
+            await eventually(lambda: gate.inside == 0 and pipeline.engine.worker.done())
             sizes.append(psutil.Process().memory_info().rss / 2**20)
         # A draft holds a KV cache, which must not wait for the garbage collector.
-        assert not [thing for thing in gc.get_objects() if type(thing) is Draft and thing.assistant is assistant]
+        assert not [thing for thing in gc.get_objects() if type(thing) is Draft and thing.pipeline is pipeline]
         gc.collect()
-        sessions = [thing for thing in gc.get_objects() if type(thing) is Session and thing.assistant is assistant]
+        sessions = [thing for thing in gc.get_objects() if type(thing) is Session and thing.pipeline is pipeline]
         sockets = [thing for thing in gc.get_objects() if type(thing) is aiohttp.web.WebSocketResponse]
-        assert not sessions and not assistant.engine.jobs and len(sockets) < 4
+        assert not sessions and not pipeline.engine.jobs and len(sockets) < 4
     print(
         f"{20 * rounds} turns; MiB in memory after each tenth:",
         *map(round, sizes[rounds // 10 :: max(1, rounds // 10)]),

@@ -13,16 +13,14 @@ from callers import EVENT, asynchronous, b64, silence
 from eval import evaluate
 from generate import fuse
 from model import load
-from serve import CONTEXT_TOKENS, VOICE, Gate, serving
+from serve import CONTEXT_TOKENS, VOICE, Gate, Pipeline, serving
 from support.formats import audio
 from support.formats.corpora import open_corpus
 from support.scoring.questions import text_of
 from support.scoring.scoring import recognition
 from support.server.engine import Engine
 from support.server.protocol import PCM
-from support.server.response import Assistant
 from support.synthesis import tts
-from voice import Voice
 
 pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs SERVE_MODEL: see docs/server.md")
 
@@ -33,7 +31,7 @@ def model():
 
 
 def served(model):
-    return serving(Assistant("trained", Engine(model, CONTEXT_TOKENS), Voice(VOICE)), Gate())
+    return serving(Pipeline(Engine(model, CONTEXT_TOKENS, "trained"), VOICE), Gate())
 
 
 async def transcript(client, waveform):

@@ -23,8 +23,8 @@ from callers import (
     words,
 )
 
-import session
-from support.server import history
+import serve
+from support.server import engine, history
 from support.server.protocol import FORMATS, PCM
 
 TEXT = {"output_modalities": ["text"]}
@@ -86,6 +86,19 @@ async def test_the_answer_is_made_during_the_pause_and_nothing_is_sent_until_it_
 
 
 @asynchronous
+async def test_the_history_is_prefilled_while_the_caller_speaks_and_no_token_is_sampled(monkeypatch):
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", 7)
+    monkeypatch.setattr(engine, "sample", None)
+    caller = Caller(scripted())
+    await caller.set(instructions="Be brief.")
+    await caller.play(speech()[:24_000])
+    [prefill] = caller.session.tasks
+    await prefill
+    assert "Be brief.<|im_end|>\n<|im_start|>user" in caller.engine.show(caller.session.context.tokens)
+    assert caller.session.draft is None and not caller.engine.jobs
+
+
+@asynchronous
 async def test_drafting_changes_no_event():
     """speech-to-speech 487."""
     seen = []
@@ -137,7 +150,7 @@ async def test_a_tool_call_has_no_audio_and_its_result_is_answered():
 @asynchronous
 async def test_thoughts_and_calls_are_never_spoken_and_the_stream_matches_the_output(tools):
     caller, said = Caller(scripted(f"<think>Hmm. Well.</think>One moment. {CALL}{CALL}")), []
-    caller.session.assistant.voice.synthesise = lambda text, *_: said.append(text) or silence(100)
+    caller.session.pipeline.speak = lambda text, _: asyncio.sleep(0, said.append(text) or silence(100))
     response = await caller.ask("Go.", tools=tools)
     assert said == ["One moment."] and len(response["output"]) == 1 + 2 * len(tools)
     streamed = [(event["output_index"], event["item"]) for event in caller.all("output_item.done")]
@@ -147,7 +160,7 @@ async def test_thoughts_and_calls_are_never_spoken_and_the_stream_matches_the_ou
 @pytest.mark.parametrize("asks_again", [True, False])
 @asynchronous
 async def test_a_request_after_each_of_two_results_gets_one_answer(monkeypatch, asks_again):
-    monkeypatch.setattr(session, "HOLD_S", 0.05)
+    monkeypatch.setattr(serve, "HOLD_S", 0.05)
     caller = Caller(scripted(lambda prompt: f"{prompt.count('ok!')} done." if "ok!" in prompt else 2 * CALL))
     await caller.set(tools=[TIMER])
     for call, asks in zip((await caller.ask("Two timers."))["output"], (True, asks_again)):
@@ -162,7 +175,7 @@ async def test_a_request_after_each_of_two_results_gets_one_answer(monkeypatch, 
 
 @asynchronous
 async def test_a_request_that_waits_for_results_can_be_cancelled(monkeypatch):
-    monkeypatch.setattr(session, "HOLD_S", 0.05)
+    monkeypatch.setattr(serve, "HOLD_S", 0.05)
     caller = Caller(scripted(lambda prompt: 2 * CALL))
     await caller.set(tools=[TIMER])
     call = (await caller.ask("Two timers."))["output"][0]
@@ -321,15 +334,15 @@ async def test_manual_turns_survive_an_empty_commit_and_a_stall():
 @asynchronous
 async def test_nothing_passes_between_sessions():
     """speech-to-speech 555."""
-    assistant = scripted()
-    one, two = Caller(assistant), Caller(assistant)
+    pipeline = scripted()
+    one, two = Caller(pipeline), Caller(pipeline)
     await one.set(instructions="The password is swordfish.", audio={"output": {"speed": 1.5}})
     await one.ask("Hi.")
     await one.play(speech()[:48_000])
     await two.play(silence(1000))
     response = await two.ask("Hi.")
     assert not two.all("speech_stopped") and response["usage"]["input_token_details"]["cached_tokens"] == 0
-    assert "swordfish" not in assistant.engine.show(two.session.context.tokens) and two.session.settings.speed == 1
+    assert "swordfish" not in pipeline.engine.show(two.session.context.tokens) and two.session.settings.speed == 1
 
 
 @asynchronous

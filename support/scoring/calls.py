@@ -26,9 +26,7 @@ from support.scoring.questions import text_of
 from support.scoring.scoring import canonical
 from support.server.engine import MAX_REPLY_TOKENS, Engine
 from support.server.protocol import PCM
-from support.server.response import Assistant
 from support.synthesis import spoken, tts
-from voice import Voice
 
 VOICE = "piper:en_GB-cori-high"  # the one that the quickstart never trains on
 CHUNK_MS, PATIENCE_S = 20, 60
@@ -171,7 +169,7 @@ async def ring(name: str, task: Conversation, voice: str, max_tokens: int, think
 
 async def ring_own(model: SpeechModel, task: Conversation, voice: str, max_tokens: int, thinking: bool) -> dict:
     """The same, to a server of our own on a free local port."""
-    assistant = Assistant("model", Engine(model, serve.CONTEXT_TOKENS), Voice(serve.VOICE))
-    await serve.warm_up(assistant)
-    async with serve.serving(assistant, serve.Gate()) as address:
+    pipeline = serve.Pipeline(Engine(model, serve.CONTEXT_TOKENS), serve.VOICE)
+    await pipeline.warm_up()
+    async with serve.serving(pipeline, serve.Gate()) as address:
         return await ring(f"{address}/v1", task, voice, max_tokens, thinking)

@@ -1,1 +1,1 @@
-"""For serve.py: the protocol, the history, the engine and the page."""
+"""For serve.py: the protocol, the history, the engine, the guard and the page."""

@@ -13,7 +13,7 @@ from aiohttp import web
 from support.formats.audio import RATE, Clip
 from support.formats.config import InputError
 from support.formats.conversation import expect, parse
-from support.server.engine import MAX_REPLY_TOKENS, Job
+from support.server.engine import MAX_REPLY_TOKENS, Engine, Job
 from support.server.protocol import (
     BOOLEAN,
     EFFORTS,
@@ -24,15 +24,15 @@ from support.server.protocol import (
     pick,
     read_json,
 )
-from support.server.response import Assistant
 
 MAX_PICTURES, MAX_STOPS = 8, 16
 UPLOAD_S = 60
 
 
-def prepare(assistant: Assistant, body: dict) -> tuple[Job, bool]:
+def prepare(engine: Engine, body: dict) -> tuple[Job, bool]:
     """The job for a chat request, and whether it may call tools."""
-    for path, only in {"n": 1, "modalities": ["text"], "response_format.type": "text", "logprobs": False}.items():
+    supported = {"n": 1, "modalities": ["text"], "response_format.type": "text", "logprobs": False}
+    for path, only in supported.items():
         pick(body, path, only, [only])
     conversation, seconds = parse(body, None, "the request", MAX_AUDIO_SECONDS), 0.0
     for part in conversation.parts("audio"):
@@ -41,15 +41,14 @@ def prepare(assistant: Assistant, body: dict) -> tuple[Job, bool]:
     if len(conversation.parts("image")) > MAX_PICTURES:
         raise InputError(f"the request has more than {MAX_PICTURES} images")
     conversation.tools, must_call = offered(conversation.tools, body.get("tool_choice"))
-    effort = pick(body, "reasoning_effort", "medium" if assistant.thinking else "none", EFFORTS)
+    effort = pick(body, "reasoning_effort", engine.effort, EFFORTS)
     thinking = pick(body, "chat_template_kwargs.enable_thinking", effort in EFFORTS[2:], BOOLEAN)
     max_tokens = pick(body, "max_tokens", MAX_REPLY_TOKENS, (1, 2**31))
-    job = Job(
-        assistant.engine.prompt(conversation, thinking),
-        max_tokens=pick(body, "max_completion_tokens", max_tokens, (1, 2**31)),
-        temperature=round(pick(body, "temperature", assistant.temperature, (0.0, 2.0)), 4),  # 1e-40 would overflow
-        tokens=assistant.engine.opening(conversation.tools, must_call),
-    )
+    max_tokens = pick(body, "max_completion_tokens", max_tokens, (1, 2**31))
+    temperature = pick(body, "temperature", engine.temperature, (0.0, 2.0))
+    job = Job(engine.prompt(conversation, thinking), max_tokens=max_tokens)
+    job.temperature = round(temperature, 4)  # dividing by 1e-40 would overflow
+    job.tokens = engine.call_prefix(conversation.tools, must_call)
     return job, bool(conversation.tools)
 
 
@@ -60,7 +59,7 @@ async def deltas(job: Job, replies: AsyncIterator, stops: list[str]) -> AsyncIte
         cuts = [reply.content.index(stop) for stop in stops if stop in reply.content]
         held = 0 if finished else max(map(len, stops), default=0)
         content = reply.content[: min(cuts, default=max(0, len(reply.content) - held))]
-        thinking = reply.thinking if finished or reply.content else ""  # its end is unsure until something follows
+        thinking = reply.thinking if finished or reply.content else ""  # it may grow until text follows
         for key, text in (("reasoning_content", thinking), ("content", content)):
             if len(text) > sent[key]:
                 yield {key: text[sent[key] :]}
@@ -80,17 +79,18 @@ def usage(job: Job) -> dict:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
-async def chat(assistant: Assistant, request: web.Request) -> web.StreamResponse:
+async def chat(engine: Engine, request: web.Request) -> web.StreamResponse:
     body = read_json(await asyncio.wait_for(request.read(), UPLOAD_S))
     stops = [body["stop"]] if isinstance(body.get("stop"), str) else pick(body, "stop", [], list)
     if len(stops := [stop for stop in stops if expect(stop, str, "stop")]) > MAX_STOPS:
         raise InputError(f"stop has more than {MAX_STOPS} strings")
-    streams, counts = (pick(body, path, False, BOOLEAN) for path in ("stream", "stream_options.include_usage"))
-    job, has_tools = await asyncio.to_thread(prepare, assistant, body)
-    head = {"id": new_id("chatcmpl"), "created": int(time.time()), "model": assistant.name}
-    with assistant.engine.running(job, has_tools) as replies:
+    streams = pick(body, "stream", False, BOOLEAN)
+    with_usage = pick(body, "stream_options.include_usage", False, BOOLEAN)
+    job, has_tools = await asyncio.to_thread(prepare, engine, body)
+    head = {"id": new_id("chatcmpl"), "created": int(time.time()), "model": engine.name}
+    with engine.running(job, has_tools) as replies:
         if streams:
-            return await stream(request, head, job, deltas(job, replies, stops), counts)
+            return await stream(request, head, job, deltas(job, replies, stops), with_usage)
         message: dict = {"role": "assistant"}
         async for delta in deltas(job, replies, stops):
             message |= {key: message[key] + new if key in message else new for key, new in delta.items()}
@@ -100,31 +100,35 @@ async def chat(assistant: Assistant, request: web.Request) -> web.StreamResponse
 
 
 async def stream(
-    request: web.Request, head: dict, job: Job, changes: AsyncIterator[dict], counts: bool
+    request: web.Request, head: dict, job: Job, changes: AsyncIterator[dict], with_usage: bool
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     await response.prepare(request)
 
     async def send(**fields: object) -> None:
-        await response.write(f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n".encode())
+        chunk = head | {"object": "chat.completion.chunk"} | fields
+        await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
-    await send(choices=[{"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}])
+    async def send_delta(delta: dict, finish: str | None = None) -> None:
+        await send(choices=[{"index": 0, "delta": delta, "finish_reason": finish}])
+
+    await send_delta({"role": "assistant", "content": ""})
     try:
         async for delta in changes:
-            await send(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
+            await send_delta(delta)
     except ConnectionError:  # the client has gone
         return response
     except Exception as error:  # too late for a status code
         await send(error=describe_error(error))
         return response
-    await send(choices=[{"index": 0, "delta": {}, "finish_reason": job.finish}])
-    if counts:
+    await send_delta({}, job.finish)
+    if with_usage:
         await send(choices=[], usage=usage(job))
     await response.write(b"data: [DONE]\n\n")
     return response
 
 
-async def transcriptions(assistant: Assistant, request: web.Request) -> web.StreamResponse:
+async def transcriptions(engine: Engine, request: web.Request) -> web.StreamResponse:
     try:
         form = dict(await asyncio.wait_for(request.post(), UPLOAD_S))
     except (ValueError, LookupError) as error:
@@ -133,7 +137,6 @@ async def transcriptions(assistant: Assistant, request: web.Request) -> web.Stre
         raise InputError("send the audio as the file field of a multipart form")
     pick(form, "stream", None, ["false"])
     kind = pick(form, "response_format", "json", ["json", "text"])
-    job = await assistant.engine.transcriber(Clip(upload.file.read(), max_seconds=MAX_AUDIO_SECONDS))
-    with assistant.engine.running(job, has_tools=False) as replies:
-        [text] = [reply.content async for reply, finished in replies if finished]
+    clip = Clip(upload.file.read(), max_seconds=MAX_AUDIO_SECONDS)
+    text = await engine.complete(await engine.transcription_job(clip))
     return web.json_response({"text": text}) if kind == "json" else web.Response(text=text)

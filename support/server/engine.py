@@ -7,12 +7,14 @@ conversation that comes back with one more turn pays for that turn alone, and sh
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from generate import Context, common_length, next_logits, sample
+import torch
+
+from generate import Context, advance, common_length, sample
 from model import SpeechModel
 from support.formats.audio import RATE, Clip
 from support.formats.chat import Chat, Slot, Token
@@ -29,11 +31,24 @@ class TooLong(InputError):
     code = "context_length_exceeded"
 
 
+def launch(work: Coroutine) -> asyncio.Task:
+    """A cancelled task keeps its frames, and so a KV cache, until its result is read. This reads it at once."""
+
+    def read_result(task: asyncio.Task) -> None:
+        with suppress(asyncio.CancelledError):
+            if task.cancelled():
+                task.result()
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(read_result)
+    return task
+
+
 @dataclass(eq=False)
 class Job:
     prompt: list[Token]
     context: Context = field(default_factory=Context)
-    max_tokens: int = MAX_REPLY_TOKENS
+    max_tokens: int = MAX_REPLY_TOKENS  # 0 for a prefill
     temperature: float = 0.0
     tokens: list[int] = field(default_factory=list)  # the reply so far
     cached: int = 0  # how much of the prompt the context held already
@@ -42,7 +57,7 @@ class Job:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def next_sequence(self) -> list[Token]:
-        """As far as the next step goes, which is never to the middle of a clip or a picture."""
+        """The tokens up to the end of the next step, which never splits a clip or a picture."""
         sequence = self.prompt + self.tokens
         end = common_length(self.context.tokens, sequence) + PREFILL_TOKENS
         if end < len(sequence) and isinstance(slot := sequence[end], Slot):
@@ -50,36 +65,52 @@ class Job:
         return sequence[:end]
 
 
+@dataclass(eq=False)
 class Engine:
-    def __init__(self, model: SpeechModel, context_tokens: int) -> None:
-        self.model, self.chat = model, Chat(model)
-        self.limit = min(context_tokens, model.decoder.config.max_position_embeddings)
+    model: SpeechModel
+    context_tokens: int
+    name: str = "model"
+    temperature: float = 0.0  # this and `thinking` are defaults, which a request may override
+    thinking: bool = False
+
+    def __post_init__(self) -> None:
+        self.chat, self.effort = Chat(self.model), "medium" if self.thinking else "none"
+        self.limit = min(self.context_tokens, self.model.decoder.config.max_position_embeddings)
         self.jobs: list[Job] = []
         self.thread = ThreadPoolExecutor(1, "model")
         self.worker: asyncio.Task | None = None
 
     def prompt(self, conversation: Conversation, thinking: bool = False) -> list[Token]:
         """This decodes clips and tokenises text, so call it in a thread."""
-        characters = len(json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, default=id))
-        if characters < LONGEST_TOKEN * self.limit:
+        text = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, default=id)
+        if len(text) < LONGEST_TOKEN * self.limit:
             prompt = self.chat.prompt(conversation, thinking)
             if len(prompt) < self.limit:
                 return prompt
         raise TooLong(f"the prompt does not fit in the context of {self.limit} tokens")
 
-    def opening(self, tools: list[dict], must_call: bool) -> list[int]:
+    def call_prefix(self, tools: list[dict], must_call: bool) -> list[int]:
         """A model that has to call a tool is handed the first tokens of a call, and the name if there is no choice."""
         syntax = self.chat.syntax
         name = syntax.naming % self.chat.escape(tools[0]["function"]["name"]) if len(tools) == 1 else ""
         return self.chat.encode(syntax.call + name, []).targets if must_call else []
 
-    async def transcriber(self, clip: Clip) -> Job:
+    async def transcription_job(self, clip: Clip) -> Job:
         prompt = await asyncio.to_thread(self.prompt, transcription(clip, None))
-        return Job(prompt, max_tokens=32 + 16 * len(clip.waveform) // RATE)  # far more than anyone says
+        max_tokens = 32 + 16 * len(clip.waveform) // RATE  # far more than anyone says
+        return Job(prompt, max_tokens=max_tokens)
+
+    async def complete(self, job: Job) -> str:
+        with self.running(job, has_tools=False) as replies:
+            return [reply.content async for reply, finished in replies if finished][0]
+
+    async def prefill(self, prompt: list[Token], context: Context) -> None:
+        """Put the prompt in the KV cache. No logits are computed, and no token is sampled."""
+        await self.complete(Job(prompt, context, max_tokens=0))
 
     @contextmanager
     def running(self, job: Job, has_tools: bool) -> Iterator[AsyncIterator[tuple[Reply, bool]]]:
-        """The job runs while the block lasts. What it gives is the reply as it grows, and whether it is finished."""
+        """Run the job while the block lasts. Yields the reply as it grows, and whether it is finished."""
         job.cached = common_length(job.context.tokens, job.prompt)
         self.jobs.append(job)
         if self.worker is None or self.worker.done():
@@ -100,9 +131,10 @@ class Engine:
             yield self.chat.read(job.tokens, has_tools, finished), finished
 
     async def work(self) -> None:
+        loop = asyncio.get_running_loop()
         while batch := [job for job in self.jobs if not (job.finish or job.error)]:
             try:
-                tokens = await asyncio.get_running_loop().run_in_executor(self.thread, self.step, batch)
+                tokens = await loop.run_in_executor(self.thread, self.step, batch)
             except Exception as error:  # out of memory, say: these jobs fail, and the server goes on
                 for job in batch:
                     job.error = error
@@ -111,15 +143,22 @@ class Engine:
             for job, token in zip(batch, tokens):
                 if token is not None:
                     self.accept(job, token)
+                elif job.max_tokens == 0 and job.context.tokens == job.prompt:
+                    job.finish = "length"
+                    job.changed.set()
 
+    @torch.inference_mode()
     def step(self, batch: list[Job]) -> list[int | None]:
-        """Each job's next token, or None for one that is still reading its prompt."""
+        """Each job's next token, or None for one that is only reading its prompt."""
         sequences = [job.next_sequence() for job in batch]
-        logits = next_logits(self.model, [job.context for job in batch], sequences)
-        return [
-            sample(row[None], job.temperature)[0] if len(sequence) == len(job.prompt) + len(job.tokens) else None
-            for job, sequence, row in zip(batch, sequences, logits)
-        ]
+        hidden = advance(self.model, [job.context for job in batch], sequences)  # (B, D)
+        unread = [len(job.prompt) + len(job.tokens) - len(s) for job, s in zip(batch, sequences)]
+        decoding = [i for i, job in enumerate(batch) if job.max_tokens and not unread[i]]
+        tokens: list[int | None] = [None] * len(batch)
+        if decoding:
+            for i, logits in zip(decoding, self.model.decoder.logits(hidden[decoding])):
+                [tokens[i]] = sample(logits[None], batch[i].temperature)
+        return tokens
 
     def accept(self, job: Job, token: int) -> None:
         job.tokens.append(token)

@@ -10,15 +10,15 @@ import json
 import logging
 import reprlib
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import soundfile
 
 from support.formats.config import InputError
-from support.formats.conversation import expect, from_json, parse_tool, shallow
+from support.formats.conversation import expect, from_base64, from_json, parse_tool, shallow
 from support.formats.tool_calls import write_tools
 from support.server.engine import MAX_REPLY_TOKENS
 
@@ -27,6 +27,8 @@ MAX_JSON_VALUES = 200_000
 BOOLEAN = [False, True]
 EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh"]  # the first two mean no thinking
 SILENCE_MS = {"low": 1000, "medium": 500, "auto": 500, "high": 300}  # stands in for semantic_vad's eagerness
+
+Send = Callable[[str], None]  # hands one event to the client, without waiting
 
 
 class Refusal(InputError):
@@ -56,21 +58,6 @@ def read_json(data: bytes) -> dict:
     return shallow(expect(parsed, dict, "the message"))
 
 
-def write_event(kind: str, **fields: object) -> str:
-    return json.dumps({"type": kind, "event_id": new_id("event"), **fields})
-
-
-async def take_event(data: bytes, handle: Callable[[dict], Awaitable[None]], send: Callable[[str], None]) -> None:
-    """Handle one event. Whatever is wrong with it, the answer is an `error` event and the session goes on."""
-    event_id = None
-    try:
-        event = read_json(data)
-        event_id = pick(event, "event_id", None, str)
-        await handle(event)
-    except Exception as error:
-        send(write_event("error", error=describe_error(error) | {"event_id": event_id}))
-
-
 def pick(source: Any, path: str, default: Any, allowed: type | list | tuple[float, float]) -> Any:
     """The value at a dotted path, unless it is missing or null. `allowed` is a type, the choices, or a range."""
     for key in path.split("."):
@@ -91,7 +78,7 @@ def pick(source: Any, path: str, default: Any, allowed: type | list | tuple[floa
 
 def offered(tools: list[dict], choice: Any) -> tuple[list[dict], bool]:
     """The tools that a `tool_choice` leaves, and whether one of them has to be called."""
-    write_tools(tools)  # fail now, rather than in every later prompt
+    write_tools(tools)  # a bad schema fails now, rather than in every later prompt
     if choice in (None, "auto", "none"):
         return [] if choice == "none" else tools, False
     if choice != "required":
@@ -171,11 +158,15 @@ class Settings:
     modality: str = "audio"
     max_tokens: int = MAX_REPLY_TOKENS
     effort: str = "none"
-    hears: Format = PCM
-    speaks: Format = PCM
+    input_format: Format = PCM
+    output_format: Format = PCM
     speed: float = 1.0
     transcribes: bool = False
     detection: Detection | None = Detection()
+
+    @property
+    def thinking(self) -> bool:
+        return self.effort in EFFORTS[2:]
 
     def updated(self, new: dict) -> "Settings":
         """With the fields of a session.update, or those that one response.create overrides."""
@@ -191,25 +182,26 @@ class Settings:
             modality=pick(new, "output_modalities", [self.modality], [["audio"], ["text"]])[0],
             max_tokens=MAX_REPLY_TOKENS if unlimited else pick(new, "max_output_tokens", self.max_tokens, lengths),
             effort=pick(new, "reasoning.effort", self.effort, EFFORTS),
-            hears=pick_format(new, "audio.input.format", self.hears),
-            speaks=pick_format(new, "audio.output.format", self.speaks),
+            input_format=pick_format(new, "audio.input.format", self.input_format),
+            output_format=pick_format(new, "audio.output.format", self.output_format),
             speed=pick(new, "audio.output.speed", self.speed, (0.25, 1.5)),
         )
         offered(settings.tools, settings.tool_choice)
-        heard = pick(new, "audio.input", {}, dict)  # for these two, null means off
-        if "transcription" in heard:
-            settings = replace(settings, transcribes=heard["transcription"] is not None)
-        if "turn_detection" in heard:
-            asked, old = heard["turn_detection"], self.detection or Detection()
+        audio_input = pick(new, "audio.input", {}, dict)  # for these two, null means off
+        if "transcription" in audio_input:
+            settings = replace(settings, transcribes=audio_input["transcription"] is not None)
+        if "turn_detection" in audio_input:
+            asked, old = audio_input["turn_detection"], self.detection or Detection()
             settings = replace(settings, detection=None if asked is None else old.updated(asked))
         return settings
 
     def describe(self, model: str, voice: str) -> dict:
-        heard = {
-            "format": self.hears.describe(),
+        audio_input = {
+            "format": self.input_format.describe(),
             "transcription": {"model": model} if self.transcribes else None,
             "turn_detection": self.detection and {"type": "server_vad", **asdict(self.detection)},
         }
+        audio_output = {"format": self.output_format.describe(), "voice": voice, "speed": self.speed}
         return {
             "type": "realtime",
             "object": "realtime.session",
@@ -219,8 +211,46 @@ class Settings:
             "tool_choice": self.tool_choice,
             "output_modalities": [self.modality],
             "max_output_tokens": self.max_tokens,
-            "audio": {
-                "input": heard,
-                "output": {"format": self.speaks.describe(), "voice": voice, "speed": self.speed},
-            },
+            "audio": {"input": audio_input, "output": audio_output},
         }
+
+
+class BaseSession:
+    """The envelope of a Realtime session, whether its model takes turns (serve.py) or is duplex (Voila)."""
+
+    def __init__(self, send: Send, name: str, voice: str, settings: Settings) -> None:
+        self.id, self.send = new_id("sess"), send
+        self.name, self.voice, self.settings = name, voice, settings
+        self.describe("session.created")
+
+    def emit(self, kind: str, **fields: object) -> None:
+        self.send(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+
+    def describe(self, kind: str) -> None:
+        self.emit(kind, session={"id": self.id} | self.settings.describe(self.name, self.voice))
+
+    async def receive(self: Any, data: bytes) -> None:
+        """Pass an event to the subclass's `hear`, `update` or `handle`. A bad one gets an `error` event."""
+        event_id = None
+        try:
+            event = read_json(data)
+            event_id = pick(event, "event_id", None, str)
+            if event.get("type") == "input_audio_buffer.append":
+                await self.hear(from_base64(expect(event.get("audio"), str, "audio")))
+            elif event.get("type") == "session.update":
+                self.update(expect(event.get("session"), dict, "session"))
+                self.describe("session.updated")
+            else:
+                self.handle(event)
+        except Exception as error:
+            self.emit("error", error=describe_error(error) | {"event_id": event_id})
+
+    def close(self) -> None:
+        """Stop whatever runs between events."""
+
+
+class SessionFactory(Protocol):
+    def new_session(self, send: Send) -> BaseSession: ...
+    def describe(self) -> dict: ...  # for /v1/models
+    def routes(self) -> list: ...  # besides the page, /v1/models and /v1/realtime
+    async def warm_up(self) -> None: ...

@@ -12,22 +12,23 @@ from voices import follow_a_script, noise, tiny_voila
 from serve import Gate, serving
 from support.server.protocol import PCM
 from voila.codec import FRAME
-from voila.serve import Host
-from voila.speak import VoilaPipeline
+from voila.serve import DuplexFactory
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
-    return Host("tiny", follow_a_script(VoilaPipeline(tiny_voila(tmp_path)), monkeypatch), temperature=0)
+def factory(tmp_path, monkeypatch):
+    factory = DuplexFactory(tiny_voila(tmp_path), None, temperature=0)
+    follow_a_script(factory.pipeline, monkeypatch)
+    return factory
 
 
 @asynchronous
-async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
-    async with serving(host, Gate()) as address, aiohttp.ClientSession() as client:
+async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(factory):
+    async with serving(factory, Gate()) as address, aiohttp.ClientSession() as client:
         assert (await (await client.get(f"{address}/v1/models")).json())["data"][0]["voices"] == ["ada", "bob"]
         socket = await client.ws_connect(f"{address}/v1/realtime")
         assert (await socket.receive_json())["session"]["audio"]["output"]["voice"] == "ada"
-        for voice, kind in (str(host.pipeline.model.library.path("bob")), "error"), ("bob", "session.updated"):
+        for voice, kind in (str(factory.pipeline.model.library.path("bob")), "error"), ("bob", "session.updated"):
             await socket.send_json({"type": "session.update", "session": {"audio": {"output": {"voice": voice}}}})
             assert (await socket.receive_json())["type"] == kind
         sound = PCM.encode(noise(5))
@@ -40,7 +41,7 @@ async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
     assert events[-1]["error"]["code"] == "invalid_event"
     assert events[-2]["response"]["output"][0]["content"][0]["transcript"] == "Hello"
     played = [PCM.decode(base64.b64decode(e["delta"])) for e in events if e["type"] == "response.output_audio.delta"]
-    call = host.call("bob")
+    call = factory.call("bob")
     expected = np.concatenate(
         [call.sound(output) for frame in PCM.decode(sound).reshape(-1, FRAME) for output in call.hear(frame)]
     )
@@ -50,7 +51,7 @@ async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(host):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 @asynchronous
-async def test_the_page_streams_its_microphone_and_offers_the_voices(host, tmp_path):
+async def test_the_page_streams_its_microphone_and_offers_the_voices(factory, tmp_path):
     from playwright.async_api import async_playwright, expect
 
     soundfile.write(wav := tmp_path / "noise.wav", noise(50), PCM.rate)
@@ -59,9 +60,9 @@ async def test_the_page_streams_its_microphone_and_offers_the_voices(host, tmp_p
         "--use-fake-device-for-media-stream",
         f"--use-file-for-fake-audio-capture={wav}",
     ]
-    errors, asked, call = [], [], host.call
-    host.call = lambda *args: asked.append(args) or call(*args)
-    async with serving(host, Gate()) as address, async_playwright() as driver:
+    errors, asked, call = [], [], factory.call
+    factory.call = lambda *args: asked.append(args) or call(*args)
+    async with serving(factory, Gate()) as address, async_playwright() as driver:
         page = await (await driver.chromium.launch(executable_path=CHROMIUM, args=flags)).new_page()
         page.on("pageerror", lambda error: errors.append(error))
         await page.goto(address)

@@ -2,15 +2,17 @@ import numpy as np
 import pytest
 from callers import silence, speech
 
+import serve
+from serve import TurnDetector
 from support.formats import audio
-from support.server import listener
-from support.server.listener import Listener, Turns
+from support.server import vad
 from support.server.protocol import FORMATS, PCM, Detection, Refusal
+from support.server.vad import AudioBuffer
 
 
 def changes(frames, silence_ms=320):
     """One character for each frame: # is speech, - is doubtful, . is silence."""
-    turns, detection = Turns(), Detection(silence_duration_ms=silence_ms)
+    turns, detection = TurnDetector(AudioBuffer(PCM)), Detection(silence_duration_ms=silence_ms)
     steps = [turns.step({"#": 0.9, "-": 0.4, ".": 0.1}[frame], detection) for frame in frames]
     return [(i, change) for i, change in enumerate(steps) if change]
 
@@ -39,12 +41,14 @@ def test_a_silence_shorter_than_the_pause_stops_the_turn_directly():
 
 
 def turns_in(sound, format, size):
-    ear, found = Listener(format), []
+    buffer, found = AudioBuffer(format), []
+    detector = TurnDetector(buffer)
     for start in range(0, len(sound), size):
-        for change in ear.hear(sound[start : start + size], Detection()):
+        buffer.append(sound[start : start + size])
+        for change in detector.transitions(Detection()):
             if change == "stopped":
-                found.append((ear.start_ms, ear.now_ms, ear.clip(ear.now_ms).waveform))
-                ear.drop(ear.now_ms)
+                found.append((buffer.start_ms, buffer.now_ms, buffer.clip(buffer.now_ms).waveform))
+                buffer.drop(buffer.now_ms)
     return found
 
 
@@ -81,12 +85,14 @@ def test_decoding_undoes_encoding_and_loud_sound_is_clipped(format):
 
 
 def test_the_buffer_is_bounded_whether_the_caller_is_silent_endless_or_in_charge(monkeypatch):
-    monkeypatch.setattr(listener, "MAX_AUDIO_SECONDS", 2)
-    monkeypatch.setattr(listener, "IDLE_MS", 1000)
-    ear = Listener(PCM)
-    assert not any(ear.hear(silence(3200), Detection())) and len(ear.buffer) == 48 * 1000
+    monkeypatch.setattr(vad, "MAX_AUDIO_SECONDS", 2)
+    monkeypatch.setattr(serve, "MAX_AUDIO_SECONDS", 2)
+    monkeypatch.setattr(serve, "IDLE_MS", 1000)
+    buffer = AudioBuffer(PCM)
+    buffer.append(silence(3200))
+    assert not any(TurnDetector(buffer).transitions(Detection())) and len(buffer.buffer) == 48 * 1000
     lengths = [end - start for start, end, _ in turns_in(3 * speech() + silence(900), PCM, 960)]
     assert len(lengths) > 1 and max(lengths) <= 2000
     with pytest.raises(Refusal, match="commit or clear"):
-        list(ear.hear(silence(1001), None))
-    assert len(ear.buffer) == 48 * 1000
+        buffer.append(silence(1001), scored=False)
+    assert len(buffer.buffer) == 48 * 1000

@@ -1,10 +1,13 @@
+import asyncio
+
 import pytest
+from callers import scripted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.server.protocol import PCM
+from serve import LONGEST_CLAUSE, clause_end
+from support.server.protocol import Settings
 from support.synthesis import tts
-from voice import LONGEST_CLAUSE, Voice, clause_end
 
 
 def clauses(text):
@@ -43,5 +46,5 @@ def test_clauses_add_up_to_the_text_and_none_is_long(text, repeats):
 def test_the_voice_is_given_words_rather_than_signs(monkeypatch):
     said, speak = [], tts.speak
     monkeypatch.setattr(tts, "speak", lambda text, *rest, **options: said.append(text) or speak(text, *rest, **options))
-    assert Voice("espeak:en-us").synthesise("**Only** $3.50", 1.0, PCM)
+    assert asyncio.run(scripted().speak("**Only** $3.50", Settings()))
     assert said[0].split() == ["Only", "three", "dollars", "and", "fifty", "cents"]
