@@ -13,19 +13,19 @@ from test_losses_bugs import error, in_dtype
 import losses
 
 triton = pytest.importorskip("triton")
-loss_kernel = pytest.importorskip("loss_kernel")
 
 
 def compile_for(arch, dtype="bf16", teacher=True, softcap=30.0):
     """The kernel as a launch at Gemma's vocabulary would compile it: torch's allocations are 16-byte aligned."""
-    module = sys.modules["loss_kernel"]
-    constants = {"V": 262144, "SOFTCAP": softcap, "TILE": module.TILE} | ({} if teacher else {"teacher_logits": None})
+    module = sys.modules["losses"]
+    constants = {"V": 262144, "SOFTCAP": softcap, "TILE": module.KERNEL_TILE}
+    constants |= {} if teacher else {"teacher_logits": None}
     types = dict.fromkeys(module.kernel.arg_names, "*fp32") | {"targets": "*i64"}
     types |= dict.fromkeys(["logits", "teacher_logits"], f"*{dtype}") | dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(1 + teacher)}
     source = triton.compiler.ASTSource(module.kernel, types, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", arch, 32)
-    return triton.compile(source, target, module.OPTIONS)
+    return triton.compile(source, target, module.KERNEL_OPTIONS)
 
 
 every_build = pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_row_past_two_to_the_31_logits_is_right():
     targets, weight = torch.randint(V, (N,), device="cuda"), torch.ones(N, device="cuda")
     want = z[-2:].double()
     want_terms = losses.differentiate(want, t[-2:].double(), targets[-2:], *[weight[-2:].double()] * 2, 30.0)
-    same(loss_kernel.differentiate(z, t, targets, weight, weight, 30.0)[:, -2:], want_terms)
+    same(losses.differentiate(z, t, targets, weight, weight, 30.0)[:, -2:], want_terms)
     assert error(z[-2:], want.cpu()) < 4e-3
 
 
@@ -72,7 +72,7 @@ def test_a_row_past_two_to_the_31_logits_is_right():
 @pytest.mark.parametrize(("V", "softcap"), [(50257, None), (262144, 30.0)])
 def test_real_vocabularies_match_float64_and_repeat_exactly(V, softcap, dtype, tolerance):
     x = in_dtype(problem("bbcknb" * 20, V, softcap), dtype)
-    first, second = (evaluate("cuda", x, chunk=64, tile=loss_kernel.TILE) for _ in range(2))
+    first, second = (evaluate("cuda", x, chunk=64, tile=losses.KERNEL_TILE) for _ in range(2))
     assert max(map(error, first, oracle(x))) < tolerance
     assert all(map(torch.equal, first, second))
 

@@ -1,11 +1,14 @@
-"""The loss as a lesson: each test is an identity, checked against float64 on every path that computes it.
+"""The loss as a lesson: each test is an identity, checked on every path that computes it.
+
+Only the first section compares the loss with float64. The other two compare it with itself, so that a changed loss
+fails just the properties that it has lost.
 
 The paths are the plain loss, the fused one in torch, the Triton kernel in its interpreter, and the kernel on a GPU.
 Chunks and tiles are shrunk, so that a handful of rows and words crosses every boundary.
 """
 
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -89,13 +92,9 @@ def for_all(**strategies):
 def running(path, chunk=3, tile=16):
     """Yield the loss function of a path. `chunk` counts rows and `tile` words."""
     module = sys.modules["losses"]
-    sizes = {"CPU_CHUNK_ROWS": chunk, "GPU_CHUNK_ROWS": chunk, "CPU_TILE_WORDS": tile, "BLOCK_LOGITS": 1}
-    with ExitStack() as stack:
-        stack.enter_context(patch.multiple(module, **sizes))
-        if path in ("interpreter", "cuda"):
-            stack.enter_context(patch("loss_kernel.TILE", tile))
-        if path == "interpreter":
-            stack.enter_context(interpreting())
+    sizes = {"CPU_CHUNK_ROWS": chunk, "GPU_CHUNK_ROWS": chunk, "CPU_TILE_WORDS": tile, "KERNEL_TILE": tile}
+    triton_mode = interpreting() if path == "interpreter" else nullcontext()
+    with patch.multiple(module, **sizes, CPU_BLOCK_LOGITS=1), triton_mode:
         yield module.plain_mixture_loss if path == "plain" else module.mixture_loss
 
 
@@ -152,7 +151,7 @@ def entropy(logits):
     return torch.special.entr(logits.softmax(1)).sum(1)
 
 
-# What the loss is.
+# What the loss is: it equals float64.
 
 
 @on_every_path
@@ -194,22 +193,34 @@ def test_with_a_mask_and_normaliser_for_each_term_every_row_has_its_own_mixture(
 
 @on_every_path
 @for_all(x=problems(softcaps=[None]))
-def test_the_logit_gradient_is_the_student_less_the_mixture_and_sums_to_zero(path, x):
+def test_the_logit_gradient_is_the_student_less_the_mixture(path, x):
     V = len(x.head)
     x = replace(x, hidden=x.hidden @ x.head.T, head=torch.eye(V))  # Now the hidden rows are the logits.
     q, p = (logits.softmax(1) for logits in x.logits())
     a, b = x.a[:, None], x.b[:, None]
-    grad = evaluate(path, x).grad_hidden
-    same(grad, (a + b) * q - b * p - a * F.one_hot(x.targets, V))
+    same(evaluate(path, x).grad_hidden, (a + b) * q - b * p - a * F.one_hot(x.targets, V))
+
+
+# What follows from that.
+
+
+@on_every_path
+@for_all(x=problems(softcaps=[None]))
+def test_the_logit_gradient_sums_to_zero(path, x):
+    grad = evaluate(path, replace(x, hidden=x.hidden @ x.head.T, head=torch.eye(len(x.head)))).grad_hidden
     same(grad.sum(1), torch.zeros(len(grad)))
 
 
 @on_every_path
 @for_all(x=problems("k"))
-def test_kl_is_never_negative_and_vanishes_with_its_gradient_between_equal_models(path, x):
-    x = replace(x, a=0 * x.a)
+def test_kl_is_never_negative(path, x):
     assert evaluate(path, x).kl.min() > -1e-6
-    got = evaluate(path, replace(x, teacher_hidden=x.hidden, teacher_head=x.head))
+
+
+@on_every_path
+@for_all(x=problems("k"))
+def test_kl_vanishes_with_its_gradient_between_equal_models(path, x):
+    got = evaluate(path, replace(x, a=0 * x.a, teacher_hidden=x.hidden, teacher_head=x.head))
     for value in got.kl, got.grad_hidden, got.grad_head:
         same(value, 0 * value)
 
@@ -226,7 +237,7 @@ def test_a_one_hot_teacher_turns_kl_into_cross_entropy(path, x):
 @on_every_path
 @for_all(x=problems(), u=st.floats(-2, 2), v=st.floats(-2, 2))
 def test_the_loss_is_linear_in_the_weights(path, x, u, v):
-    ce, kl = oracle(replace(x, b=0 * x.b)), oracle(replace(x, a=0 * x.a))
+    ce, kl = evaluate(path, replace(x, b=0 * x.b)), evaluate(path, replace(x, a=0 * x.a))
     got = evaluate(path, replace(x, a=u * x.a, b=v * x.b))
     for name in "loss", "grad_hidden", "grad_head":
         same(getattr(got, name), u * getattr(ce, name) + v * getattr(kl, name))
@@ -242,7 +253,7 @@ def test_shifting_a_row_of_logits_changes_nothing(path, x, shift):
     z, t = x.logits()
     x = replace(x, hidden=z.float(), head=torch.eye(len(x.head)))
     shifted = replace(x, hidden=(z + shift).float(), teacher_hidden=(t - shift).float(), teacher_head=x.head)
-    same(evaluate(path, shifted)[:4], oracle(x)[:4], tolerance=3e-4)
+    same(evaluate(path, shifted)[:4], evaluate(path, x)[:4], tolerance=3e-4)
 
 
 @on_every_path
@@ -250,20 +261,20 @@ def test_shifting_a_row_of_logits_changes_nothing(path, x, shift):
 def test_the_order_of_rows_and_of_words_changes_nothing(path, x):
     rows, words = torch.randperm(len(x.hidden)), torch.randperm(len(x.head))
     shuffled = replace(x, head=x.head[words], teacher_head=x.teacher_head[words], targets=words.argsort()[x.targets])
-    loss, ce, kl, grad_hidden, grad_head = oracle(x)
+    loss, ce, kl, grad_hidden, grad_head = evaluate(path, x)
     same(evaluate(path, shuffled.take(rows)), (loss, ce[rows], kl[rows], grad_hidden[rows], grad_head[words]))
 
 
 @on_fused_paths
 @for_all(x=problems(), chunk=st.integers(1, 7), tile=st.sampled_from([8, 16, 64]))
 def test_the_size_of_chunks_and_tiles_changes_nothing(path, x, chunk, tile):
-    same(evaluate(path, x, chunk=chunk, tile=tile), oracle(x))
+    same(evaluate(path, x, chunk=chunk, tile=tile), evaluate(path, x))
 
 
 @on_every_path
 @for_all(x=problems())
 def test_any_split_into_micro_batches_adds_up_to_the_whole(path, x):
-    owner, whole = torch.randint(3, (len(x.hidden),)), oracle(x)
+    owner, whole = torch.randint(3, (len(x.hidden),)), evaluate(path, x)
     parts = [evaluate(path, x.take(owner == i)) for i in range(3)]  # Some are empty.
     same(sum(part.loss for part in parts), whole.loss)
     same(sum(part.grad_head for part in parts), whole.grad_head)
@@ -280,7 +291,7 @@ def test_what_has_no_weight_is_never_read_even_if_it_is_nan(path, x):
         teacher_hidden=x.teacher_hidden.masked_fill(untaught[:, None], torch.nan),
         targets=x.targets.masked_fill(unused, 10**9),
     )
-    same(evaluate(path, poisoned), oracle(x))
+    same(evaluate(path, poisoned), evaluate(path, x))
 
 
 @on_every_path

@@ -1,5 +1,6 @@
 """Bugs that other fused losses have shipped, then the ways a trainer calls ours, what it costs, and what it refuses.
 
+As in test_losses.py, a test of what the loss does not depend on compares it with itself.
 The 32-bit offset and torch.compile bugs need a GPU, and are in test_loss_kernel.py.
 """
 
@@ -8,12 +9,21 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
-from test_losses import CUDA, arguments, evaluate, on_every_path, on_fused_paths, oracle, problem, running, same
+from test_losses import (
+    CUDA,
+    INTERPRETER,
+    arguments,
+    evaluate,
+    on_every_path,
+    on_fused_paths,
+    oracle,
+    problem,
+    running,
+    same,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import losses
@@ -59,7 +69,7 @@ def test_the_mask_applies_to_the_kl_term_too(path):
     """Liger 974."""
     x = problem("bnbcb")
     changed = replace(x, teacher_hidden=x.teacher_hidden + 9 * (x.b == 0)[:, None])
-    same(evaluate(path, changed), oracle(x))
+    same(evaluate(path, changed), evaluate(path, x))
 
 
 @on_fused_paths
@@ -73,7 +83,7 @@ def test_each_chunk_gets_its_own_labels_with_an_uneven_mask_and_a_ragged_end(pat
 def test_each_row_keeps_its_own_weight_under_a_scaled_upstream_gradient(path):
     """Liger 1298."""
     x = problem()
-    same(evaluate(path, x, upstream=3.0)[3:], [3 * grad for grad in oracle(x)[3:]])
+    same(evaluate(path, x, upstream=3.0)[3:], [3 * grad for grad in evaluate(path, x)[3:]])
 
 
 @on_fused_paths
@@ -139,7 +149,7 @@ def test_it_evaluates_without_gradients(path, mode):
     args = arguments(path, x)
     with running(path) as loss_of, mode():
         got = [value.cpu() for value in loss_of(*args)]
-    same(got, oracle(x)[:3])
+    same(got, evaluate(path, x)[:3])
 
 
 @on_every_path
@@ -150,7 +160,7 @@ def test_either_input_may_be_frozen(path, trained):
     args[1 - trained].requires_grad_(False)
     with running(path) as loss_of:
         loss_of(*args)[0].backward()
-    same(args[trained].grad.cpu(), oracle(x)[3 + trained])
+    same(args[trained].grad.cpu(), evaluate(path, x)[3 + trained])
 
 
 @on_every_path
@@ -158,7 +168,7 @@ def test_ranks_and_micro_batches_of_unequal_size_give_the_mean_over_all_tokens(p
     """TRL 4719 and 6452, torchtitan 2206: the loss divides by nothing, so the caller's one count is the only one."""
     x = problem("bnnnbbbb")
     x = replace(x, a=(x.a != 0) / 5, b=(x.b != 0) / 5)
-    few, many, whole = evaluate(path, x.take(slice(0, 4))), evaluate(path, x.take(slice(4, 8))), oracle(x)
+    few, many, whole = (evaluate(path, x.take(rows)) for rows in (slice(0, 4), slice(4, 8), slice(0, 8)))
     same(few.loss + many.loss, (whole.ce + whole.kl)[x.a != 0].mean())
     same(few.grad_head + many.grad_head, whole.grad_head)
 
@@ -173,7 +183,7 @@ def test_a_head_tied_to_the_embeddings_and_shared_with_the_teacher_gets_only_the
     _, head, targets, a, b, teacher_hidden, *_ = arguments(path, x)
     with running(path) as loss_of:
         loss_of(head[tokens], head, targets, a, b, teacher_hidden, head)[0].backward()
-    want = oracle(x)
+    want = evaluate(path, x)
     same(head.grad.cpu(), want.grad_head.index_add(0, tokens, want.grad_hidden))
 
 
@@ -191,7 +201,7 @@ def test_half_precision_rows_meet_a_head_of_either_precision(path, dtype, head_d
 def test_autocast_does_not_lower_the_precision(path):
     with torch.autocast("cuda" if path == "cuda" else "cpu", torch.bfloat16):
         got = evaluate(path, problem())
-    same(got, oracle(problem()))
+    same(got, evaluate(path, problem()))
 
 
 @on_fused_paths
@@ -208,7 +218,7 @@ def test_a_retained_graph_gives_the_same_gradient_again(path):
         loss = loss_of(*args)[0]
     for scale in 1, 2, 1:
         (scale * loss).backward(retain_graph=True)
-    same(args[1].grad.cpu(), 4 * oracle(x).grad_head)
+    same(args[1].grad.cpu(), 4 * evaluate(path, x).grad_head)
 
 
 @on_every_path
@@ -217,7 +227,7 @@ def test_strided_inputs_and_narrow_integers_are_read_rightly(path):
     *tensors, _ = arguments(path, replace(x, targets=x.targets.int()))
     with running(path) as loss_of:
         loss = loss_of(*(torch.stack([tensor, tensor], -1)[..., 0] for tensor in tensors))[0]
-    same([grad.cpu() for grad in torch.autograd.grad(loss, tensors[:2])], oracle(x)[3:])
+    same([grad.cpu() for grad in torch.autograd.grad(loss, tensors[:2])], evaluate(path, x)[3:])
 
 
 @on_every_path
@@ -225,7 +235,8 @@ def test_a_kl_only_row_reports_its_cross_entropy_unless_it_has_no_label(path):
     x = replace(problem("kkc"), targets=torch.tensor([-100, 4, 5]))
     got = evaluate(path, x)
     assert got.ce[0] == 0 < got.ce[1]
-    same(got, oracle(x))
+    labelled = evaluate(path, replace(x, targets=torch.tensor([3, 4, 5])))
+    same(got, labelled._replace(ce=oracle(x).ce))
 
 
 @on_every_path
@@ -237,17 +248,32 @@ def test_a_nan_in_a_weighted_row_reaches_the_loss(path, name):
     assert evaluate(path, x).loss.isnan()
 
 
-def test_the_two_files_work_alone_in_another_projects_package(tmp_path):
+ALONE = """
+import sys
+
+path = sys.argv[1]
+if path == "no Triton":
+    sys.modules["triton"] = None  # Importing it now fails.
+import torch
+from other import losses
+
+torch.manual_seed(0)
+if path == "interpreter":
+    del losses.differentiate_in_torch  # Only the kernel can pass.
+hidden, head = torch.randn(2, 3, requires_grad=True), torch.randn(9, 3)
+x = hidden, head, torch.tensor([1, 8]), torch.ones(2), torch.tensor([0.0, 1.0]), torch.randn(2, 3), head
+fused, plain = losses.mixture_loss(*x), losses.plain_mixture_loss(*x)
+torch.testing.assert_close(fused, plain)
+torch.testing.assert_close(torch.autograd.grad(fused[0], hidden), torch.autograd.grad(plain[0], hidden))
+"""
+
+
+@pytest.mark.parametrize("path", ["no Triton", INTERPRETER])
+def test_the_file_works_alone_in_another_projects_package(path, tmp_path):
     (tmp_path / "other").mkdir()
-    for name in "losses.py", "loss_kernel.py":
-        shutil.copy(Path(losses.__file__).with_name(name), tmp_path / "other")
-    script = (
-        "import torch\nfrom other import losses\n"
-        "x = torch.randn(2, 3), torch.randn(9, 3), torch.tensor([1, 8]), torch.ones(2), torch.zeros(2)\n"
-        "torch.testing.assert_close(losses.mixture_loss(*x), losses.plain_mixture_loss(*x))"
-    )
-    env = os.environ | ({"TRITON_INTERPRET": "1"} if find_spec("triton") else {})
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+    shutil.copy(losses.__file__, tmp_path / "other")
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": ""}
+    subprocess.run([sys.executable, "-c", ALONE, path], cwd=tmp_path, env=env, check=True)
 
 
 # What it costs.
