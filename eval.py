@@ -1,15 +1,21 @@
-"""Tasks -> predictions -> a table (Apriel Voice, 8).
+"""Ask a model, mark its replies, and report each score with an interval (Apriel Voice, 8).
 
-    row -> questions.py -> respondents.py -> scoring.py -> predictions.py -> intervals.py
-           what to ask     the reply         its marks     saved             the scores, and how sure they are
+A row's *marks* are counts that add up over rows, and the last count is the row's size:
 
-The paper gives one number for each benchmark. Here each comes with an interval, and two runs with a paired test.
+    wanted            got              wer marks
+    set a timer       set the timer    [1, 3]       1 wrong word of 3
+    stop              stop             [0, 1]
+                                sum    [1, 4]   ->  the corpus's word error rate is 0.25
+
+So every score is a function of one sum. The paper gives that number alone. To see how far it can be
+trusted (ours), draw the rows again at random and add up again: the bootstrap (Efron, 1979).
+
+Shapes: N rows, K counts, R runs on the same rows (such as seeds), B draws.
 """
 
-import hashlib
 import json as jsonlib
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,112 +24,178 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-import predictions
-from exam import Exam, Task, ask_and_mark, examine
-from model import SpeechModel
+from model import SpeechModel, load
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import Conversation
-from support.formats.corpora import open_corpus
-from support.scoring import calls, intervals, retention
-from support.scoring.questions import Item, pose, read_answers, read_rows
-from support.scoring.respondents import is_address, local
+from support.formats.tool_calls import Reply
+from support.scoring import backends, bfcl, calls, display, predictions, retention, scoring
+from support.scoring.questions import Item, Task, TestSet, make_item
 
 BATCH_SIZE = 64
 SHORT_TOKENS, LONG_TOKENS, THOUGHT_TOKENS = 256, 1280, 4096
+DRAWS = 2000
+
+
+# Ask and mark.
+
+
+def mark(task: str, item: Item, replies: list[Reply], judge: str) -> scoring.Marks:
+    """Compare a row's replies with its reference. Only `tools` has more than one reply a row."""
+    wanted, text = item.wanted, replies[0].content
+    match task:
+        case "asr":
+            return scoring.recognition(wanted, text)
+        case "translation":
+            return scoring.translation(wanted, text)
+        case "reasoning":
+            return scoring.reasoning(wanted, text)
+        case "instructions":
+            return scoring.instructions(wanted, text)
+        case "judged":
+            return scoring.judged(item.asked, wanted, text, judge)
+    if "bfcl" in wanted:  # BFCL's rows come with rules of their own
+        right = bfcl.is_right(replies[0].calls, wanted["bfcl"], item.questions[0].tools)
+        return {"accuracy": [right, 1]}
+    return scoring.tool_calls(wanted, [reply.calls for reply in replies])
+
+
+def ask_and_mark(task: str, ask: backends.Ask, items: list[Item], judge: str = "") -> None:
+    """Give each item its marks, or its error. All their questions are asked as one batch."""
+    readable = [item for item in items if not item.error]
+    answers = iter(ask([question for item in readable for question in item.questions]))
+    for item in readable:
+        with item.recording_errors():
+            replies = item.receive([next(answers) for _ in item.questions])
+            with located(item.where):
+                item.marks = mark(task, item, replies, judge)
+    for item in items:
+        if item.error and item.questions:  # mark an empty reply, to learn the failed row's size
+            with suppress(InputError):
+                item.marks = mark(task, item, [Reply("", [])] * len(item.questions), judge)
+
+
+# Add up.
+
+
+def tables(records: list[dict]) -> dict[str, np.ndarray]:
+    """The rows' marks, as one (N, K) table for each score.
+
+    A row that failed counts as wrong: dropping it would reward a model for failing.
+    """
+    failed = np.array([bool(record["error"]) for record in records])  # (N,)
+    found = {}
+    for name in dict.fromkeys(name for record in records for name in record["marks"]):
+        known = [record["marks"][name] for record in records if name in record["marks"]]
+        # A row that could not be read gets the mean size. To a measurement it adds nothing.
+        unknown = np.mean(known, axis=0) * (name not in scoring.MEASUREMENTS)  # (K,)
+        table = np.array([record["marks"].get(name, unknown) for record in records], float)
+        if name in scoring.ERROR_RATES:
+            table[failed, 0] = table[failed, 1]  # every word is an error
+        elif name not in scoring.MEASUREMENTS:
+            table[failed, :-1] = 0  # nothing is right
+        found[name] = table
+    return found
+
+
+def score(name: str, sums: np.ndarray) -> float:
+    """(K,) -> the score. For most, that is the first count over the last."""
+    if name == "bleu":
+        return scoring.bleu(sums)
+    mean = float(sums[0] / (sums[-1] or 1))
+    if name == "responsiveness":
+        return float(np.interp(mean, [calls.FAST_S, calls.SLOW_S], [1, 0]))
+    return mean
 
 
 def marks(
-    task: str,
-    model: SpeechModel,
-    conversations: Iterable[Conversation],
-    backbone: SpeechModel | None = None,
+    task: str, model: SpeechModel, rows: Iterable[Conversation], backbone: SpeechModel | None = None
 ) -> dict[str, np.ndarray]:
-    """In memory, for scripts: each score's (rows, counts) table, as intervals.py takes it. A bad row is an error."""
-    examiner = (
-        partial(retention.examine, model, backbone, SHORT_TOKENS)
-        if backbone
-        else partial(ask_and_mark, task, partial(local, model, SHORT_TOKENS, False))
-    )
-    items, records = (pose(task, conversation, {}) for conversation in conversations), []
+    """The plain version, for a model in memory. Nothing is saved, and a bad row is an error."""
+    items = (make_item(task, row, {}) for row in rows)
+    records = []
     while batch := list(islice(items, BATCH_SIZE)):
-        for record in examine(task, examiner, batch):
-            if record["error"]:
-                raise InputError(record["error"])
-            records.append(record)
+        if backbone:
+            retention.mark(model, backbone, SHORT_TOKENS, batch)
+        else:
+            ask_and_mark(task, partial(backends.local, model, SHORT_TOKENS, False), batch)
+        for item in batch:
+            if item.error:
+                raise InputError(item.error)
+            records.append(item.record())
     if not records:
         raise InputError("there are no examples to score")
-    return intervals.tables(records)
+    return tables(records)
 
 
 def evaluate(
-    task: str,
-    model: SpeechModel,
-    conversations: Iterable[Conversation],
-    backbone: SpeechModel | None = None,
+    task: str, model: SpeechModel, rows: Iterable[Conversation], backbone: SpeechModel | None = None
 ) -> dict[str, float]:
     """The scores alone."""
-    tables = marks(task, model, conversations, backbone)
-    scores = {name: intervals.score(name, table.sum(0)) for name, table in tables.items()}
-    return {"examples": max(map(len, tables.values()))} | scores
+    found = marks(task, model, rows, backbone)
+    scores = {name: score(name, table.sum(0)) for name, table in found.items()}
+    return {"examples": max(len(table) for table in found.values())} | scores
 
 
-def summarise(records: list[dict], path: Path) -> dict:
-    """The report, after naming the rows that failed."""
-    errors = [record["error"] for record in records if record["error"]]
-    if len(errors) == len(records):
-        raise InputError(f"no row could be scored. The first: {errors[0]}")
-    if errors:
-        print(
-            f"{len(errors)} of {len(records)} rows failed, and count as wrong:",
-            *errors[:5],
-            sep="\n  ",
-            file=sys.stderr,
-        )
-    return intervals.report(records) | {"failed": len(errors), "predictions": str(path)}
+# How sure is a score, and do two runs differ?
+
+
+def bootstrap(name: str, runs: np.ndarray) -> np.ndarray:
+    """(R, N, K) -> (1 + B,): the score, then its value on each draw with replacement.
+
+    The seed is fixed, so two results of one shape are paired, and may be subtracted draw by draw.
+    """
+    R, N, _ = runs.shape
+    rng = np.random.default_rng(0)
+    scores = [score(name, runs.sum((0, 1)))]
+    for _ in range(DRAWS):
+        table = runs[rng.integers(R, size=R)].sum(0)  # (N, K)
+        sums = table[rng.integers(N, size=N)].sum(0)  # (K,)
+        scores.append(score(name, sums))
+    return np.array(scores)
+
+
+def estimate(scores: np.ndarray) -> dict:
+    """(1 + B,) -> the value, and the interval that holds 95% of the draws."""
+    interval = np.quantile(scores[1:], [0.025, 0.975])
+    return {"value": float(scores[0]), "interval": interval.tolist()}
+
+
+def report(records: list[dict]) -> dict:
+    """The scores as plain numbers, with their intervals under a key of their own."""
+    found: dict = {"examples": len(records), "intervals": {}}
+    for name, table in tables(records).items():
+        figure = estimate(bootstrap(name, table[None]))
+        found[name] = figure["value"]
+        found["intervals"][name] = figure["interval"]
+    return found
+
+
+def compare(name: str, ours: np.ndarray, theirs: np.ndarray) -> dict:
+    """Two (N, K) tables -> ours minus theirs, and p: how often chance gives as large a gap.
+
+    If the runs were equally good, it would not matter which of them gave which reply. So swap their
+    marks on a random half of the rows, and look at the gap again (a paired permutation test).
+    """
+    gaps = bootstrap(name, ours[None]) - bootstrap(name, theirs[None])  # (1 + B,)
+    rng = np.random.default_rng(0)
+    as_large = 1  # the real gap counts as one, so p is never 0
+    for _ in range(DRAWS):
+        swap = rng.random((len(ours), 1)) < 0.5  # (N, 1)
+        a = score(name, np.where(swap, theirs, ours).sum(0))
+        b = score(name, np.where(swap, ours, theirs).sum(0))
+        as_large += bool(abs(a - b) >= abs(gaps[0]) - 1e-12)  # a tie must survive rounding
+    return estimate(gaps) | {"p": as_large / (1 + DRAWS)}
 
 
 def differences(ours: list[dict], theirs: list[dict]) -> dict[str, dict]:
     predictions.check_paired(ours, theirs)
-    a, b = intervals.tables(ours), intervals.tables(theirs)
+    a, b = tables(ours), tables(theirs)
     if not a.keys() & b.keys():
         raise InputError("the runs have no score in common; are they of the same task?")
-    return {name: intervals.compare(name, a[name], b[name]) for name in a if name in b}
+    return {name: compare(name, a[name], b[name]) for name in a if name in b}
 
 
-def show_worst(records: list[dict], count: int) -> None:
-    """By the task's first score."""
-    name, table = next(iter(intervals.tables(records).items()))
-    scores = [intervals.score(name, row) for row in table]
-    faults = [score if name in intervals.LOWER_IS_BETTER else 1 - score for score in scores]
-    for i in sorted(
-        (i for i, fault in enumerate(faults) if fault > 1e-6), key=lambda i: -faults[i]
-    )[:count]:
-        print(f"{records[i]['where']}: {name} {scores[i]:.3f}")
-        for field in ("asked", "wanted", "got", "error"):
-            if records[i][field] is not None:
-                print(f"  {field:7}{records[i][field]!r:.200}")
-
-
-def show(report: dict) -> None:
-    def line(name: str, value: float, interval: list[float], p: float | None = None) -> None:
-        test = "" if p is None else f"  p = {p:.4f}"
-        print(f"  {name:20}{value:7.3f}  [{interval[0]:.3f}, {interval[1]:.3f}]{test}")
-
-    for title, part in (("Scores", report), ("In the text view", report.get("text_view"))):
-        if part:
-            print(
-                f"\n{title}, on {part['examples']} rows, with 95% intervals ({part['predictions']})"
-            )
-            for name, interval in part["intervals"].items():
-                line(name, part[name], interval)
-    for key, title in (
-        ("speech_gap", "The audio view minus the text view"),
-        ("against", "This run minus the other"),
-    ):
-        if key in report:
-            print(f"\n{title}")
-            for name, figure in report[key].items():
-                line(name, **figure)
+# The command: the same, for any backend, with each row saved as soon as it is marked.
 
 
 def main(
@@ -150,80 +222,68 @@ def main(
 
     Args:
         task: What to score; docs/evaluation.md describes each.
-        model: A saved model's folder, a Hugging Face name, or MODEL@URL of an OpenAI-compatible server.
-        data: A corpus, in any format that data.py reads; or home:tasks, the quickstart's tasks for `calls`.
+        model: A saved model, a Hugging Face name, or MODEL@URL of an OpenAI-compatible server.
+        data: A corpus that data.py reads; or home:tasks, the quickstart's tasks for `calls`.
         json: Where the scores go, with the predictions beside them. The default is in runs/eval.
         view: Whether the model hears the clips, reads their transcripts, or does each in turn.
         against: Another run's .predictions.jsonl, for a paired comparison.
         thinking: Let a model that can think do so first.
-        max_tokens: The longest reply: 256, or 1280 for reasoning, instructions and judged; 4096 more with thinking.
+        max_tokens: 256, or 1280 for reasoning, instructions and judged; 4096 more with thinking.
         limit: Score only the first rows.
         worst: How many of the worst rows to print.
-        cascade: A Whisper model that writes the clips down, for MODEL to read.
+        cascade: A Whisper model that transcribes the clips, for MODEL to read.
         language: The clips' language, for the cascade.
         answers: BFCL's possible_answer folder, if it is not beside the data.
         judge: For `judged`: MODEL@URL of the LLM that grades.
         backbone: For `retention`: the model to compare with.
         voice: For `calls`: who speaks the turns that are text.
-        same_server: The server still has the same model, so its saved predictions may be used again.
+        same_server: The server still has the same model, so its saved predictions may be reused.
     """
     if max_tokens is None:
-        max_tokens = (
-            LONG_TOKENS if task in ("reasoning", "instructions", "judged") else SHORT_TOKENS
-        )
-        max_tokens += THOUGHT_TOKENS * thinking
+        is_long = task in ("reasoning", "instructions", "judged")
+        max_tokens = (LONG_TOKENS if is_long else SHORT_TOKENS) + THOUGHT_TOKENS * thinking
     if max_tokens < 1 or worst < 0 or (limit is not None and limit < 1):
         raise InputError("--max-tokens and --limit must be 1 or more, and --worst 0 or more")
-    if view != "audio" and (task in ("calls", "retention") or cascade and view == "text"):
-        raise InputError(
-            "calls and cascades always listen, and retention always reads: leave out --view"
-        )
-    exam = Exam(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
-    name = hashlib.sha256(repr((exam, data, view, limit)).encode()).hexdigest()[:8]
-    json = json or Path(f"runs/eval/{task}-{name}.json")
-    part = f".first-{limit}" if limit else ""  # a glance must not replace a whole run's predictions
-    if json.is_dir() or json.resolve() == data.resolve():
-        raise InputError(
-            f"--json {json} is a folder or the data itself; name a file for the scores"
-        )
-    corpus = calls.home_tasks() if str(data) == "home:tasks" else open_corpus(data, "test")
-
-    def rows() -> Iterable[Conversation | Item]:
-        return islice(corpus if isinstance(corpus, list) else read_rows(corpus), limit)
-
-    if task == "tools" and not any(isinstance(row, Conversation) and row.tools for row in rows()):
-        raise InputError(
-            f'no readable row of {data} offers "tools"; `data.py {data}` says what it holds'
-        )
-    key = read_answers(answers, data) if task == "tools" else {}
+    run = backends.Run(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
+    run.check(view)
+    json = predictions.scores_path(json, run, data, view, limit)
+    test_set = TestSet(task, data, answers, limit)
     theirs = predictions.read(against) if against else []
-    json.parent.mkdir(parents=True, exist_ok=True)
-    fingerprint, examiner = exam.fingerprint(), partial(examine, task, exam.examiner())
 
-    def run(text_view: bool, suffix: str) -> tuple[list[dict], dict]:
-        bar = tqdm(rows(), task, min(len(corpus), limit or len(corpus)), leave=False, disable=None)
-        items, path = (
-            (pose(task, row, key, text_view) for row in bar),
-            json.with_suffix(part + suffix),
-        )
-        resume = same_server or not is_address(
-            model
-        )  # an address does not say which weights are behind it
-        records = predictions.complete(
-            path, fingerprint, examiner, items, 1 if task == "calls" else BATCH_SIZE, resume
-        )
-        return records, summarise(records, path)
+    mark_batch: Callable[[list[Item]], None]
+    if task == "retention":
+        mark_batch = partial(retention.mark, load(model), load(backbone), max_tokens)
+    elif task == "calls":
+        mark_batch = partial(calls.mark, run, backends.open_model(model))
+    elif backends.is_voila(model):
+        from voila.eval import make_ask
 
-    records, report = run(view == "text", ".predictions.jsonl")
+        mark_batch = partial(ask_and_mark, task, make_ask(run), judge=judge)
+    else:
+        mark_batch = partial(ask_and_mark, task, backends.make_ask(run), judge=judge)
+    fingerprint = predictions.fingerprint(run)
+    batch_size = 1 if task == "calls" else BATCH_SIZE  # calls run in real time: save after each
+    resume = same_server or not backends.is_address(model)  # a server's weights cannot be hashed
+
+    def score_view(text_view: bool, suffix: str) -> tuple[list[dict], dict]:
+        # A run on the first rows must not replace a whole run's predictions.
+        path = json.with_suffix(f".first-{limit}{suffix}" if limit else suffix)
+        items = tqdm(test_set.items(text_view), task, test_set.size, leave=False, disable=None)
+        records = predictions.complete(path, fingerprint, mark_batch, items, batch_size, resume)
+        return records, display.problems(records) | report(records) | {"predictions": str(path)}
+
+    records, scores = score_view(view == "text", ".predictions.jsonl")
     if view == "both":
-        as_read, report["text_view"] = run(True, ".text.predictions.jsonl")
-        report["speech_gap"] = differences(records, as_read)
+        text_records, scores["text_view"] = score_view(True, ".text.predictions.jsonl")
+        scores["speech_gap"] = differences(records, text_records)
     if against:
         with located(str(against)):
-            report["against"] = differences(records, theirs)
-    json.write_text(jsonlib.dumps(report, indent=1))
-    show_worst(records, worst)
-    show(report)
+            scores["against"] = differences(records, theirs)
+    json.write_text(jsonlib.dumps(scores, indent=1))
+
+    name, table = next(iter(tables(records).items()))  # the task's first score ranks the rows
+    display.worst_rows(records, name, [score(name, row) for row in table], worst)
+    display.scores(scores)
 
 
 if __name__ == "__main__":

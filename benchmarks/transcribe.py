@@ -23,7 +23,7 @@ from support.formats.conversation import transcription
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
 from support.scoring import scoring
-from support.scoring.respondents import whisper
+from support.scoring.backends import whisper
 from support.synthesis import tts
 
 MODEL, VOICE = QUICKSTART, "piper:en_US-john-medium"

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from eval import marks
+from eval import bootstrap, estimate, marks
 from examples import quickstart
 from model import load
 from support.formats.config import InputError, cli, difference, replacing
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_DECODER
-from support.scoring import intervals
 from support.training.recipe import FREE, Recipe
 from train import train
 
@@ -59,13 +58,13 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
 def summarise(runs: dict[str, list[dict]]) -> dict[str, dict]:
     """Intervals over both seeds and rows. All arms get the same draws, so each is paired with CE only."""
     draws = {
-        arm: {name: intervals.resample(name, np.array([seed[name] for seed in seeds])) for name in seeds[0]}
+        arm: {name: bootstrap(name, np.array([seed[name] for seed in seeds])) for name in seeds[0]}
         for arm, seeds in runs.items()
     }
     for scores in draws.values():
         scores["accuracy_over_ce"] = scores["accuracy"] - draws["ce"]["accuracy"]
         scores["kl_over_ce"] = scores["kl"] / draws["ce"]["kl"]
-    return {arm: {name: intervals.estimate(x) for name, x in scores.items()} for arm, scores in draws.items()}
+    return {arm: {name: estimate(x) for name, x in scores.items()} for arm, scores in draws.items()}
 
 
 def table(report: dict[str, dict]) -> str:

@@ -5,6 +5,7 @@ depends only on its words, so none is ever in both. Numbers are written as the t
 projector then learns to hear "forty five" as 45, and the decoder has only to copy it.
 """
 
+import itertools
 import json
 import random
 import re
@@ -185,3 +186,23 @@ def chats(kind: Callable[[random.Random], list[dict]], count: int, test: bool = 
         if kind in (digits, amount) or held_out(messages[0]["content"]) == test:
             found.append(messages)
     return found
+
+
+def tasks() -> list[dict]:
+    """The rows of recipes/home-tasks.jsonl, for `eval.py calls`. No sentence of them is trained on."""
+    requests = iter(chats(command, 400, test=True))
+    by_sentence = {chat[0]["content"]: chat for chat in chats(small_talk, 40, test=True)}
+    talk = itertools.cycle(by_sentence.values())
+
+    def called(exchange: list[dict]) -> str:
+        return exchange[1]["tool_calls"][0]["function"]["name"]
+
+    scripts = []
+    for _ in range(10):
+        scripts.append(next(requests) + next(requests) + next(requests))
+        first = next(r for r in requests if called(r) in ("timer", "thermostat", "music"))
+        between, change_of_mind = next(requests), next(r for r in requests if called(r) == called(first))
+        scripts.append(first + between + change_of_mind)
+        scripts.append(next(talk) + next(requests) + next(talk))
+    latest = {name: ["room"] if name == "lights" else [] for name in REQUESTS}
+    return [{"messages": script, "tools": TOOLS, "latest_call_wins": latest} for script in scripts]

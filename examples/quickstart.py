@@ -35,7 +35,7 @@ from support.formats.survey import measure
 from support.formats.tables import write_rows
 from support.layers.hardware import hardware
 from support.scoring import scoring
-from support.scoring.questions import pose
+from support.scoring.questions import make_item
 from support.synthesis import augment, tts
 from support.synthesis.workers import leave_with_parent
 from support.training.recipe import Recipe
@@ -148,7 +148,7 @@ def check_human_speech(corpora: tuple[Path, ...]) -> None:
     for path in corpora:
         for conversation in open_corpus(path, "test"):
             measure(conversation)
-            if error := pose("asr", conversation, {}).error:
+            if error := make_item("asr", conversation, {}).error:
                 raise InputError(error)
 
 

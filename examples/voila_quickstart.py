@@ -20,7 +20,7 @@ from support.formats.conversation import SAY
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
 from support.scoring import scoring
-from support.scoring.respondents import Recogniser, whisper
+from support.scoring.backends import Recogniser, whisper
 from support.synthesis import spoken
 from train import train
 from voila import codec

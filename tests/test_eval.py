@@ -19,9 +19,8 @@ from conftest import ROOT
 from PIL import Image
 
 import eval
-import predictions
 import serve
-from model import assemble, save
+from model import Causal, assemble, save
 from support.formats import audio, endpoint
 from support.formats.chat import Chat, question
 from support.formats.config import InputError
@@ -30,7 +29,7 @@ from support.formats.corpora import open_corpus
 from support.formats.released import Parts
 from support.formats.tool_calls import Reply
 from support.formats.toy import TOOL, ToyCorpus, beeps
-from support.scoring import respondents, scoring
+from support.scoring import backends, predictions, scoring
 from support.scoring.questions import text_of
 from support.server.engine import Engine
 
@@ -101,7 +100,7 @@ def test_recognition_gives_plain_fractions_and_shows_its_worst_row(server, capsy
     assert [record["got"] for record in saved] == ["A", "AB", "x y", "ABCD"]
 
 
-def test_a_glance_at_the_first_rows_keeps_a_whole_runs_predictions(server):
+def test_a_run_on_the_first_rows_keeps_a_whole_runs_predictions(server):
     whole, glance = (Path(run("asr", server.name, limit=limit)["predictions"]) for limit in (None, 1))
     assert (len(predictions.read(whole)), len(predictions.read(glance))) == (4, 1)
 
@@ -139,7 +138,7 @@ def test_a_server_that_goes_down_stops_the_run_which_then_resumes(server, monkey
 
 
 def test_only_what_has_changed_is_decoded_again(toy, monkeypatch):
-    decoded, generate = [], respondents.generate
+    decoded, generate = [], backends.generate
 
     def counting(model, batch, *args, **options):
         decoded.extend(batch)
@@ -150,7 +149,7 @@ def test_only_what_has_changed_is_decoded_again(toy, monkeypatch):
         run("asr", "model", max_tokens=max_tokens)
         return len(decoded)
 
-    monkeypatch.setattr(respondents, "generate", counting)
+    monkeypatch.setattr(backends, "generate", counting)
     save(toy, Path("model"))
     assert [count(), count()] == [4, 0]
     audio.write(Path("ab.wav"), beeps("hh").waveform)
@@ -276,8 +275,8 @@ def test_bad_input_is_explained_before_any_request(server, task, rows, options, 
 
 def test_a_prompt_that_is_too_long_spoils_no_other(toy):
     short, long = (parse(chat(text), None, "here") for text in ("a", "a" * toy.decoder.config.max_position_embeddings))
-    first, error, last = respondents.local(toy, 3, False, [short, long, short])
-    assert [first] == [last] == respondents.local(toy, 3, False, [short]) and "here: the prompt has" in str(error)
+    first, error, last = backends.local(toy, 3, False, [short, long, short])
+    assert [first] == [last] == backends.local(toy, 3, False, [short]) and "here: the prompt has" in str(error)
 
 
 @asynchronous
@@ -285,11 +284,11 @@ async def test_a_model_answers_through_its_server_as_it_does_in_process():
     asked = [question(ToyCorpus(kind)[i])[0] for kind in ("calls", "chats", "transcripts") for i in range(2)]
     assistant = serve.Pipeline(Engine(tiny_model(), 2048, "toy"), "espeak:en-us")
     async with serve.serving(assistant, serve.Gate()) as address:
-        replies = await asyncio.to_thread(respondents.remote, f"{address}/v1", 4, False, asked)
-    assert [r.content for r in replies] == [r.content for r in respondents.local(tiny_model(), 4, False, asked)]
+        replies = await asyncio.to_thread(backends.remote, f"{address}/v1", 4, False, asked)
+    assert [r.content for r in replies] == [r.content for r in backends.local(tiny_model(), 4, False, asked)]
 
 
-def test_a_saved_model_is_rung_on_a_server_of_its_own(toy, monkeypatch):
+def test_a_saved_model_is_called_on_a_server_of_its_own(toy, monkeypatch):
     monkeypatch.setattr(serve, "VOICE", "espeak:en-us")
     save(toy, Path("model"))
     write(
@@ -304,7 +303,7 @@ def test_a_cascade_reads_what_its_recogniser_heard_and_not_the_transcript():
         return [Reply(f"read {text_of(asked.messages[-1])}", []) for asked in batch]
 
     batch = [transcription(beeps("a"), None), question(ToyCorpus("chats")[0])[0], parse(chat("typed"), None, "")]
-    replies = respondents.cascade(lambda sounds: [f"clip {i}" for i in range(len(sounds))], reader, batch)
+    replies = backends.cascade(lambda sounds: [f"clip {i}" for i in range(len(sounds))], reader, batch)
     assert [reply.content for reply in replies] == ["clip 0", "read clip 1", "read typed"]
 
 
@@ -315,7 +314,7 @@ def test_whisper_alone_recognises_librispeech(toy, shared):
     assert report["wer"] < 0.25
     sound = open_corpus(shared / "speech/LibriSpeech")[1].parts("audio")[0]["clip"].waveform
     long = np.concatenate([sound, np.zeros(30 * audio.RATE, np.float32), sound])
-    heard = respondents.whisper("openai/whisper-tiny", "en")([long, sound])
+    heard = backends.whisper("openai/whisper-tiny", "en")([long, sound])
     assert [text.count("mind") for text in heard] == [2, 1]
 
 
@@ -323,7 +322,7 @@ def test_drift_is_the_kl_and_the_agreement_of_the_whole_logits(toy):
     backbone, chats = tiny_model(), [ToyCorpus("text")[i] for i in range(3)]
 
     def log_p(model, turn):
-        hidden = model(turn.tokens, [*range(len(turn.tokens))], [len(turn.tokens)] * len(turn.tokens))
+        hidden = model.decoder(model.embed(model.inputs(turn.tokens)), Causal(torch.arange(len(turn.tokens))))
         return (hidden[[i - 1 for i in turn.supervised]] @ model.decoder.head.T).log_softmax(-1)
 
     turns = [turn for conversation in chats for turn in Chat(toy).turns(conversation)]
@@ -351,7 +350,7 @@ def test_retention_sees_a_change_to_the_vision_tower_only_in_prompts_with_images
 
 def test_in_memory_scores_equal_the_commands_and_a_bad_row_is_an_error(toy, monkeypatch):
     monkeypatch.setattr(eval, "SHORT_TOKENS", 4)
-    monkeypatch.setattr("exam.load", lambda name: toy)
+    monkeypatch.setattr("support.scoring.backends.load", lambda name: toy)
     save(toy, Path("model"))
     scores = eval.evaluate("asr", toy, open_corpus(Path("data.jsonl")))
     assert scores.items() <= run("asr", "model").items() and {"examples", "wer", "exact"} < scores.keys()

@@ -8,6 +8,7 @@ any model of these codes could do.
 import json as jsonlib
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,15 +18,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import eval as evaluation
 from examples import voila_data
 from support.formats.chat import question
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import TRANSCRIBE, Conversation
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
-from support.scoring import intervals, scoring
+from support.formats.tool_calls import Reply
+from support.scoring import scoring
+from support.scoring.backends import Ask, Recogniser, Replies, Run, whisper
 from support.scoring.questions import text_of
-from support.scoring.respondents import Recogniser, voila, whisper
 from voila import codec
 from voila.duplex import Call
 from voila.sequence import script
@@ -34,7 +37,27 @@ from voila.speaker import BANDS, Vector, speech_columns
 from voila.turn_taking import Caller, converse
 
 FOLDS = 4
-Record = dict  # what was "wanted" and "got", and its "marks", as in exam.py
+Record = dict  # what was "wanted" and "got", and its "marks", as in eval.py
+
+
+def respond(
+    pipeline: VoilaPipeline, recognise: Recogniser | None, max_tokens: int, batch: list[Conversation]
+) -> Replies:
+    """With a recogniser, Voila answers aloud, and its reply is the transcript of that (Voila, 4.2)."""
+    voice, replies = pipeline.voice(None) if recognise else None, Replies()
+    for conversation in batch:
+        try:
+            [speech] = pipeline.reply([(conversation, voice)], max_tokens=max_tokens)
+            replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
+        except InputError as error:
+            replies.append(error)
+    return replies
+
+
+def make_ask(run: Run) -> Ask:
+    """Voila as a backend of eval.py. Transcripts and translations are written, and the rest is spoken."""
+    recognise = None if run.task in ("asr", "translation") else whisper(SMALL_ENCODER, run.language)
+    return partial(respond, VoilaPipeline(run.model), recognise, run.max_tokens)
 
 
 def voice_of(pipeline: VoilaPipeline, row: Conversation) -> Vector:
@@ -51,7 +74,7 @@ def first_clip(row: Conversation) -> dict:
 def recognition(pipeline: VoilaPipeline, rows: list[Conversation]) -> list[Record]:
     """A clip that is too long for the model counts as not heard."""
     clips = [first_clip(row) for row in rows]
-    replies = voila(pipeline, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
+    replies = respond(pipeline, None, MAX_TOKENS, [request(TRANSCRIBE, part["clip"]) for part in clips])
     pairs = [(part["text"], getattr(reply, "content", "")) for part, reply in zip(clips, replies)]
     return [{"wanted": wanted, "got": got, "marks": scoring.recognition(wanted, got)} for wanted, got in pairs]
 
@@ -145,7 +168,7 @@ def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int) -> list
 
 
 def summarise(records: list[Record]) -> dict:
-    return intervals.report([record | {"error": None} for record in records])
+    return evaluation.report([record | {"error": None} for record in records])
 
 
 def main(

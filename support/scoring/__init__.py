@@ -1,1 +1,1 @@
-"""For eval.py: questions, scorers, intervals and saved predictions."""
+"""For eval.py: questions, backends, scorers and saved predictions."""

@@ -16,16 +16,18 @@ JSON_NAMES = {"dict": "object", "float": "number", "tuple": "array", "any": "str
 TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 
 
-def pose(conversation: Conversation, name: str, answers: dict[str, list]) -> tuple[Conversation, list | None]:
+def prepare(chat: Conversation, name: str, answers: dict) -> tuple[Conversation, list | None]:
     """The question, with its tools as OpenAI's API takes them, and the calls due. None stands for any call at all."""
     if "java" in name:
         raise InputError("BFCL's Java and JavaScript categories are not implemented")
     if "relevance" not in name and name not in answers:
-        raise InputError(f"found no answer to {name}; give BFCL's possible_answer folder as --answers")
-    functions = [tool["function"] for tool in conversation.tools]
-    functions = [f | {"name": undotted(f["name"]), "parameters": as_json_schema(f["parameters"])} for f in functions]
-    question = replace(conversation, tools=[{"type": "function", "function": function} for function in functions])
-    return question, [] if "irrelevance" in name else answers.get(name)
+        raise InputError(f"found no answer to {name}; give possible_answer/ as --answers")
+    tools = []
+    for function in (tool["function"] for tool in chat.tools):
+        function = function | {"name": undotted(function["name"])}
+        function["parameters"] = as_json_schema(function["parameters"])
+        tools.append({"type": "function", "function": function})
+    return replace(chat, tools=tools), [] if "irrelevance" in name else answers.get(name)
 
 
 def checked(answer: Any) -> list[dict]:
@@ -43,20 +45,22 @@ def undotted(name: str) -> str:
 def as_json_schema(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: JSON_NAMES.get(value, value) if key == "type" and isinstance(value, str) else as_json_schema(value)
-        for key, value in schema.items()
-    }
+    converted = {key: as_json_schema(value) for key, value in schema.items()}
+    if isinstance(kind := schema.get("type"), str):
+        converted["type"] = JSON_NAMES.get(kind, kind)
+    return converted
 
 
 def is_right(calls: list[dict], answer: list[dict] | None, tools: list[dict]) -> bool:
     """Each call that is due takes the first unused call that fits it, and none may be left over."""
     if answer is None:
         return bool(calls)
-    schemas, unused = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}, list(calls)
-    for name, allowed in ((undotted(name), allowed) for due in answer for name, allowed in due.items()):
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    unused = list(calls)
+    for name, allowed in ((undotted(key), due[key]) for due in answer for key in due):
         named = (i for i, call in enumerate(unused) if call["name"] == name and name in schemas)
-        match = next((i for i in named if call_fits(unused[i]["arguments"], allowed, schemas[name])), None)
+        fitting = (i for i in named if call_fits(unused[i]["arguments"], allowed, schemas[name]))
+        match = next(fitting, None)
         if match is None:
             return False
         del unused[match]
@@ -77,18 +81,20 @@ def call_fits(arguments: dict, allowed: dict, schema: dict) -> bool:
 
 
 def value_fits(value: Any, options: list, field: dict) -> bool:
-    kind, inner = TYPES.get(field.get("type", "")), TYPES.get(field.get("items", {}).get("type"))
+    kind = TYPES.get(field.get("type", ""))
+    inner = TYPES.get(field.get("items", {}).get("type"))
     kinds = types_of(options, kind)
-    if ({int: float} if kind is float else {}).get(type(value), type(value)) not in kinds:
+    given = float if type(value) is int and kind is float else type(value)
+    if given not in kinds:
         return False
-    if type(value) is kind is list and not any(elements_fit(value, option, inner) for option in options):
+    if type(value) is kind is list and not any(elements_fit(value, o, inner) for o in options):
         return False
-    if len(kinds) > 1:  # an answer of another type than the schema's is taken for a variable's name, to the letter
+    if len(kinds) > 1:  # BFCL takes a reference of another type for a variable's name: match exactly
         return value in options
     if kind is dict:
         return any(dict_fits(value, option) for option in options)
     if kind is list and inner is dict:
-        return any(len(value) == len(option) and all(map(dict_fits, value, option)) for option in options)
+        return any(len(value) == len(o) and all(map(dict_fits, value, o)) for o in options)
     if kind is list:
         return [*map(loosely, value)] in ([*map(loosely, option)] for option in options)
     return loosely(value) in map(loosely, options)
@@ -110,4 +116,6 @@ def dict_fits(value: Any, allowed: Any) -> bool:
 
 def loosely(value: Any) -> Any:
     """So that "April 1, 2024" equals "april 1 2024"."""
-    return re.sub(r"[ ,./_*^-]", "", value).lower().replace("'", '"') if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"[ ,./_*^-]", "", value).lower().replace("'", '"')

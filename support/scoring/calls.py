@@ -10,19 +10,19 @@ import base64
 import itertools
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
 import numpy as np
 
 import serve
-from examples import home
 from model import SpeechModel
 from support.formats import audio
-from support.formats.config import InputError
-from support.formats.conversation import Conversation, parse, parse_call
-from support.scoring.intervals import SLOW_S
-from support.scoring.questions import text_of
+from support.formats.config import InputError, located
+from support.formats.conversation import expect, parse_call
+from support.scoring.backends import Run
+from support.scoring.questions import Item, text_of
 from support.scoring.scoring import canonical
 from support.server.engine import MAX_REPLY_TOKENS, Engine
 from support.server.protocol import PCM
@@ -30,50 +30,32 @@ from support.synthesis import spoken, tts
 
 VOICE = "piper:en_GB-cori-high"  # the one that the quickstart never trains on
 CHUNK_MS, PATIENCE_S = 20, 60
-SETTINGS = {"timer", "thermostat", "weather", "music", "lights"}  # of home.py: a later call undoes an earlier one
+FAST_S, SLOW_S = 0.25, 4.0  # the waits that get full and no responsiveness
 
 
-def state_after(calls: list[dict]) -> dict[str, list[str]]:
-    """Any other tool, such as one that dials or orders, does something that cannot be taken back."""
+def state_after(calls: list[dict], latest_wins: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Calls pile up, as orders do. But for a tool in `latest_wins`, such as {"lights": ["room"]},
+    a call replaces the earlier one that has the same values of the listed arguments.
+    """
     state: dict[str, list[str]] = {}
     for call in calls:
-        slot = f"{call['name']} {call['arguments'].get('room', '')}".strip()
-        earlier = [] if call["name"] in SETTINGS else state.get(slot, [])
-        state[slot] = sorted([*earlier, canonical(call["arguments"])])
+        name, arguments = call["name"], call["arguments"]
+        keys = expect(latest_wins.get(name, []), list, f"latest_call_wins.{name}")
+        slot = " ".join([name, *(str(arguments.get(str(key))) for key in keys)])
+        earlier = [] if name in latest_wins else state.get(slot, [])
+        state[slot] = sorted([*earlier, canonical(arguments)])
     return state
-
-
-def home_tasks() -> list[Conversation]:
-    """Thirty tasks for the quickstart's assistant, all in sentences that are kept out of its training."""
-    requests = iter(home.chats(home.command, 400, test=True))
-    talk = itertools.cycle({chat[0]["content"]: chat for chat in home.chats(home.small_talk, 40, test=True)}.values())
-
-    def tool(exchange: list[dict]) -> str:
-        return exchange[1]["tool_calls"][0]["function"]["name"]
-
-    def change_of_mind() -> list[list[dict]]:
-        first = next(exchange for exchange in requests if tool(exchange) in ("timer", "thermostat", "music"))
-        return [first, next(requests), next(exchange for exchange in requests if tool(exchange) == tool(first))]
-
-    scripts = {
-        "three requests": lambda: [next(requests) for _ in range(3)],
-        "a change of mind": change_of_mind,
-        "a request amid talk": lambda: [next(talk), next(requests), next(talk)],
-    }
-    return [
-        parse({"messages": sum(script(), []), "tools": home.TOOLS}, None, f"home:tasks, {name} {number}")
-        for number in range(1, 11)
-        for name, script in scripts.items()
-    ]
 
 
 def utterance(message: dict, voice: str) -> bytes:
     """A user's turn as sound, cut at its last word, from which the wait is counted."""
-    pieces = [
-        part["clip"].waveform if part["type"] == "audio" else tts.speak(spoken.spell(part.get("text", "")), voice)
-        for part in message["content"]
-    ]
-    waveform = audio.resample(np.concatenate([np.zeros(1, np.float32), *pieces]), audio.RATE, PCM.rate)
+    pieces = [np.zeros(1, np.float32)]
+    for part in message["content"]:
+        if part["type"] == "audio":
+            pieces.append(part["clip"].waveform)
+        else:
+            pieces.append(tts.speak(spoken.spell(part.get("text", "")), voice))
+    waveform = audio.resample(np.concatenate(pieces), audio.RATE, PCM.rate)
     loud = np.flatnonzero(np.abs(waveform) >= 0.01 * np.abs(waveform).max())
     return PCM.encode(waveform[: loud[-1] + 1])
 
@@ -102,37 +84,42 @@ class Caller:
             async with asyncio.timeout(end - start + PATIENCE_S):
                 while True:
                     event = await self.socket.receive_json()
-                    has_spoken = time.perf_counter() > end  # an answer may also come in a pause
-                    if event["type"] == "error" and "active_response" not in str(event["error"].get("code")):
+                    kind, now = event["type"], time.perf_counter()
+                    # A second response.create while one is running is refused, and does no harm.
+                    if kind == "error" and "active_response" not in str(event["error"].get("code")):
                         raise InputError(f"the server says: {event['error'].get('message')}")
-                    if event["type"] == "response.output_audio.delta" and has_spoken:
-                        first_sound = first_sound or time.perf_counter()
-                    if event["type"] == "response.done" and await self.is_final(event["response"]) and has_spoken:
+                    # An answer that comes in a pause, before the last word, does not count.
+                    if kind == "response.output_audio.delta" and now > end:
+                        first_sound = first_sound or now
+                    is_final = kind == "response.done" and await self.is_final(event["response"])
+                    if is_final and now > end:
                         return
         finally:
             microphone.cancel()
-            self.waits.append(first_sound - end if first_sound else max(SLOW_S, time.perf_counter() - end))
+            unanswered = max(SLOW_S, time.perf_counter() - end)
+            self.waits.append(first_sound - end if first_sound else unanswered)
 
     async def is_final(self, response: dict) -> bool:
         """Run the response's calls. If there were any, another response follows."""
         if response["status"] == "failed":
             raise InputError(f"a response failed: {response.get('status_details')}")
-        self.heard += [part.get("transcript") for item in response["output"] for part in item.get("content", [])]
+        parts = [part for item in response["output"] for part in item.get("content", [])]
+        self.heard += [part.get("transcript") for part in parts]
         calls = [item for item in response["output"] if item["type"] == "function_call"]
         for item in calls:
             self.calls.append(call := parse_call(item, "call")["function"])
-            result = {"call_id": item["call_id"], "output": self.results.get(canonical(call), "ok")}
-            await self.socket.send_json(
-                {"type": "conversation.item.create", "item": {"type": "function_call_output", **result}}
-            )
+            result = {"type": "function_call_output", "call_id": item["call_id"]}
+            result["output"] = self.results.get(canonical(call), "ok")
+            await self.socket.send_json({"type": "conversation.item.create", "item": result})
         if calls:
             await self.socket.send_json({"type": "response.create"})
         return not calls and response["status"] != "cancelled"
 
 
-async def ring(name: str, task: Conversation, voice: str, max_tokens: int, thinking: bool) -> dict:
-    """Make one call to the server that `name` gives as MODEL@URL."""
-    sounds = [utterance(message, voice) for message in task.messages if message["role"] == "user"]
+async def call_server(name: str, run: Run, item: Item) -> None:
+    """Speak one task to the server that `name` gives as MODEL@URL, and mark the outcome."""
+    [task], latest_wins = item.questions, item.wanted
+    sounds = [utterance(m, run.voice) for m in task.messages if m["role"] == "user"]
     due, results = [], {}
     for message in task.messages:
         due += message.get("tool_calls", [])
@@ -141,12 +128,13 @@ async def ring(name: str, task: Conversation, voice: str, max_tokens: int, think
             results[canonical(answered["function"])] = text_of(message)
     session: dict = {
         "type": "realtime",
-        "max_output_tokens": min(max_tokens, MAX_REPLY_TOKENS),
-        "instructions": "\n".join(text_of(message) for message in task.messages if message["role"] == "system"),
+        "max_output_tokens": min(run.max_tokens, MAX_REPLY_TOKENS),
+        "instructions": "\n".join(text_of(m) for m in task.messages if m["role"] == "system"),
         "tools": [{"type": "function", **tool["function"]} for tool in task.tools],
-    } | ({"reasoning": {"effort": "medium"}} if thinking else {})
-    (model, _, url), key, outcome = name.rpartition("@"), os.environ.get("OPENAI_API_KEY"), dict()
-    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"} if key else None) as http:
+    } | ({"reasoning": {"effort": "medium"}} if run.thinking else {})
+    model, _, url = name.rpartition("@")
+    key = os.environ.get("OPENAI_API_KEY")
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"} if key else {}) as http:
         try:
             socket = await http.ws_connect(f"{url.rstrip('/')}/realtime", params={"model": model})
         except aiohttp.ClientError as error:
@@ -157,19 +145,28 @@ async def ring(name: str, task: Conversation, voice: str, max_tokens: int, think
             for sound in sounds:
                 await caller.turn(sound)
         except TimeoutError:
-            outcome["error"] = f"{task.where}: turn {len(caller.waits)} was not over after {PATIENCE_S} s"
+            item.error = f"{task.where}: turn {len(caller.waits)} was not over after {PATIENCE_S} s"
         except (InputError, ConnectionError, aiohttp.WSMessageTypeError) as error:
-            outcome["error"] = f"{task.where}: the call broke off ({error})"
+            item.error = f"{task.where}: the call broke off ({error})"
         await socket.close()
-    goal, state = state_after([call["function"] for call in due]), state_after(caller.calls)
+    item.wanted = state_after([call["function"] for call in due], latest_wins)
+    state = state_after(caller.calls, latest_wins)
+    item.got = {"state": state, "heard": caller.heard}
     waits = [sum(caller.waits), len(caller.waits)]
-    marks = {"pass@1": [state == goal, 1], "latency_s": waits, "responsiveness": waits}
-    return outcome | {"wanted": goal, "got": {"state": state, "heard": caller.heard}, "marks": marks}
+    item.marks = {"pass@1": [state == item.wanted, 1], "latency_s": waits, "responsiveness": waits}
 
 
-async def ring_own(model: SpeechModel, task: Conversation, voice: str, max_tokens: int, thinking: bool) -> dict:
+async def call_model(model: SpeechModel, run: Run, item: Item) -> None:
     """The same, to a server of our own on a free local port."""
     pipeline = serve.Pipeline(Engine(model, serve.CONTEXT_TOKENS), serve.VOICE)
     await pipeline.warm_up()
     async with serve.serving(pipeline, serve.Gate()) as address:
-        return await ring(f"{address}/v1", task, voice, max_tokens, thinking)
+        await call_server(f"{address}/v1", run, item)
+
+
+def mark(run: Run, model: SpeechModel | str, items: list[Item]) -> None:
+    call: Callable = call_server if isinstance(model, str) else call_model
+    for item in items:
+        if not item.error:
+            with item.recording_errors(), located(item.where):
+                asyncio.run(call(model, run, item))

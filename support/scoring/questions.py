@@ -8,31 +8,62 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from support.formats.chat import question
-from support.formats.config import InputError, located
+from support.formats.config import ROOT, InputError, located
 from support.formats.conversation import Conversation, expect
 from support.formats.corpora import AUDIO, Corpus, Table, first, open_corpus, to_clip
+from support.formats.tool_calls import Reply
 from support.scoring import bfcl
 
+Task = Literal["asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"]
+SHIPPED = {"home:tasks": ROOT / "recipes/home-tasks.jsonl"}
 LABEL = re.compile(r"(in)?valid|yes|no|-?\d+(\.\d+)?")
 
 
 @dataclass
 class Item:
+    """One row, from its questions to its marks."""
+
     where: str
     questions: list[Conversation] = field(default_factory=list)  # one for each turn that is scored
     wanted: Any = None
+    got: Any = None
+    marks: dict[str, list[float]] = field(default_factory=dict)
     error: str | None = None
-    digest: str = ""  # of all that could change the item's marks
+    digest: str = ""  # a hash of all in the row that could change the item's marks
 
     @property
     def asked(self) -> str:
         messages = self.questions[-1].messages if self.questions else []
         return "\n".join(text_of(message) for message in messages if message["role"] == "user")
+
+    @contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Bad input fails this row, and the run goes on."""
+        try:
+            yield
+        except InputError as error:
+            self.error = str(error)
+
+    def receive(self, replies: list) -> list[Reply]:
+        """Keep the replies for the record, or raise the error that came in place of one."""
+        for reply in replies:
+            if isinstance(reply, InputError):
+                raise reply
+        got = [reply.calls or reply.content or reply.raw for reply in replies]
+        self.got = got[0] if len(got) == 1 else got
+        return replies
+
+    def record(self) -> dict:
+        """What is saved. It leaves out the questions, whose sound would fill the memory."""
+        names = ("where", "asked", "wanted", "got", "marks", "error")
+        return {name: getattr(self, name) for name in names}
 
 
 def text_of(message: dict) -> str:
@@ -51,9 +82,8 @@ def as_text(conversation: Conversation, words: Callable[[dict], str] = transcrip
     def written(part: dict) -> dict:
         return {"type": "text", "text": words(part)} if part["type"] == "audio" else part
 
-    return replace(
-        conversation, messages=[m | {"content": [*map(written, m["content"])]} for m in conversation.messages]
-    )
+    messages = [m | {"content": [*map(written, m["content"])]} for m in conversation.messages]
+    return replace(conversation, messages=messages)
 
 
 def read_row(table: Table, i: int) -> Conversation:
@@ -61,16 +91,17 @@ def read_row(table: Table, i: int) -> Conversation:
         row = table[i]
         if "messages" not in row and row.keys() & {"official_answer", "instruction_id_list"}:
             said, sound = first(row, ("prompt", "transcript")), first(row, AUDIO)
-            part: dict = (
-                {"type": "audio", "clip": to_clip(sound, row, table.path.parent)} if sound else {"type": "text"}
-            )
+            part: dict = {"type": "text"}
+            if sound:
+                part = {"type": "audio", "clip": to_clip(sound, row, table.path.parent)}
             part["text"] = None if sound and said is None else expect(said, str, "the prompt")
-            return Conversation([{"role": "user", "content": [part]}], where=table.where(i), row=row)
+            messages = [{"role": "user", "content": [part]}]
+            return Conversation(messages, where=table.where(i), row=row)
     return Corpus([table])[i]
 
 
 def read_rows(corpus: Corpus) -> Iterator[Conversation | Item]:
-    """A row that cannot be read is an item that has failed already."""
+    """A row that cannot be read becomes an item with an error."""
     for table in corpus.tables:
         for i in range(len(table)):
             try:
@@ -92,7 +123,7 @@ def read_answers(given: Path | None, data: Path) -> dict[str, list]:
 
 
 def decisions(messages: list[dict]) -> list[int]:
-    """Where the assistant answers the user or calls a tool. Putting a result into words decides nothing."""
+    """The turns that answer the user or call a tool, and not those that only report a result."""
     return [
         i
         for i, message in enumerate(messages)
@@ -101,17 +132,11 @@ def decisions(messages: list[dict]) -> list[int]:
     ]
 
 
-def before_answer(chat: Conversation) -> tuple[Conversation, dict]:
-    if not any(message["role"] == "assistant" for message in chat.messages[1:]):
-        raise InputError("there is no assistant message after the user's to compare with")
-    return question(chat)
-
-
 def reference(task: str, text: str) -> str:
     if not text.strip():
-        raise InputError("the answer has no text to compare with; if it is a call, use the task tools")
+        raise InputError("the answer has no text; if it is a call, use the task tools")
     if task == "reasoning" and not LABEL.fullmatch(text := text.casefold().strip().rstrip(".")):
-        raise InputError(f"the answer {text!r:.40} is not valid, invalid, yes, no or a number; use the task judged")
+        raise InputError(f"the answer {text!r:.40} is not a label or a number; use the task judged")
     return text
 
 
@@ -120,46 +145,64 @@ def split(task: str, chat: Conversation, answers: dict[str, list]) -> tuple[list
     row, is_open = chat.row or {}, chat.messages[-1]["role"] == "user"
     if task == "calls" and not any(message["role"] == "user" for message in chat.messages):
         raise InputError("there is no user's turn for the caller to speak")
-    if task in ("retention", "calls"):
+    if task == "calls":
+        return [chat], expect(row.get("latest_call_wins") or {}, dict, "latest_call_wins")
+    if task == "retention":
         return [chat], None
     if task == "tools" and is_open and bfcl.ID.fullmatch(str(row.get("id"))):
-        asked, due = bfcl.pose(chat, row["id"], answers)
+        asked, due = bfcl.prepare(chat, row["id"], answers)
         return [asked], {"bfcl": due}
     if task == "tools" and (turns := decisions(chat.messages)):
-        calls = [[call["function"] for call in chat.messages[i].get("tool_calls", [])] for i in turns]
+        calls = [[c["function"] for c in chat.messages[i].get("tool_calls", [])] for i in turns]
         if any(calls) and not chat.tools:
             raise InputError('a call is due, but the row offers no "tools"')
         return [replace(chat, messages=chat.messages[:i]) for i in turns], calls
     if task == "instructions":
-        rules = {key: expect(row.get(key), list, key, encoded=True) for key in ("instruction_id_list", "kwargs")}
-        return [chat if is_open else before_answer(chat)[0]], rules | {"prompt": row.get("prompt", "")}
+        keys = ("instruction_id_list", "kwargs")
+        rules = {key: expect(row.get(key), list, key, encoded=True) for key in keys}
+        return [chat if is_open else question(chat)[0]], rules | {"prompt": row.get("prompt", "")}
     if task in ("reasoning", "judged") and is_open and "official_answer" in row:
         return [chat], reference(task, str(row["official_answer"]))
     if task == "judged" and is_open:
-        as_text(chat)  # with no reference, the judge has to read the question
+        as_text(chat)  # raises if there is no transcript, which the judge needs
         return [chat], None
-    if task == "tools":
+    if task == "tools" or not any(message["role"] == "assistant" for message in chat.messages[1:]):
         raise InputError("there is no assistant message after the user's to compare with")
-    asked, answer = before_answer(chat)
+    asked, answer = question(chat)
     return [asked], reference(task, text_of(answer))
 
 
-def pose(task: str, row: Conversation | Item, answers: dict[str, list], text_view: bool = False) -> Item:
-    """Every clip and picture is read here, so that a bad one fails its own row and no other."""
+def make_item(task: str, row: Conversation | Item, answers: dict, text_view: bool = False) -> Item:
+    """Hashing reads every clip and picture, so a bad one fails its own row here, and no batch."""
     if isinstance(row, Item):
         return row
     item = Item(row.where)
-    try:
-        with located(row.where):
-            item.questions, item.wanted = split(task, row, answers)
-            item.questions = [as_text(asked) if text_view or task == "retention" else asked for asked in item.questions]
-            content = [item.wanted, [(asked.messages, asked.tools) for asked in item.questions]]
-            item.digest = hashlib.sha256(json.dumps(content, default=media_digest).encode()).hexdigest()
-    except InputError as error:
-        item.error = str(error)
+    with item.recording_errors(), located(row.where):
+        item.questions, item.wanted = split(task, row, answers)
+        if text_view or task == "retention":
+            item.questions = [as_text(asked) for asked in item.questions]
+        content = [item.wanted, [(asked.messages, asked.tools) for asked in item.questions]]
+        item.digest = hashlib.sha256(json.dumps(content, default=media_digest).encode()).hexdigest()
     return item
 
 
 def media_digest(media: Any) -> str:
     content = media.waveform if hasattr(type(media), "waveform") else media.image
     return f"{content.size} {hashlib.sha256(content.tobytes()).hexdigest()}"
+
+
+class TestSet:
+    """The rows to score. They are read again for each view, and never held in memory."""
+
+    def __init__(self, task: str, data: Path, answers: Path | None, limit: int | None) -> None:
+        self.task = task
+        self.corpus = open_corpus(SHIPPED.get(str(data), data), "test")
+        self.size = min(len(self.corpus), limit or len(self.corpus))
+        rows = islice(read_rows(self.corpus), self.size)
+        if task == "tools" and not any(isinstance(row, Conversation) and row.tools for row in rows):
+            raise InputError(f'no readable row of {data} offers "tools"; see `data.py {data}`')
+        self.answers = read_answers(answers, data) if task == "tools" else {}
+
+    def items(self, text_view: bool) -> Iterator[Item]:
+        for row in islice(read_rows(self.corpus), self.size):
+            yield make_item(self.task, row, self.answers, text_view)

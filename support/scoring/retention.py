@@ -16,41 +16,46 @@ from model import SpeechModel
 from support.formats.chat import Chat, as_message
 from support.formats.config import InputError, located
 from support.formats.conversation import Conversation
+from support.scoring.backends import local
 from support.scoring.questions import Item
-from support.scoring.respondents import local
 from support.scoring.scoring import Marks
+
+
+def likeliest(hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+    """(N, D) -> (N,), a few rows at a time, since all the logits at once may not fit."""
+    return torch.cat([(rows @ head.T).argmax(-1) for rows in hidden.split(256)])
 
 
 @torch.no_grad()
 def divergence(model: SpeechModel, backbone: SpeechModel, conversation: Conversation) -> Marks:
     turns = Chat(model).turns(conversation, text_view=True)
-    if not turns or max(len(turn.tokens) for turn in turns) > model.decoder.config.max_position_embeddings:
-        raise InputError("there is no reply to read, or the conversation is longer than the model's context")
-    view, heads = Tree(turns).view(model), (model.decoder.head, backbone.decoder.head)
+    context = model.decoder.config.max_position_embeddings
+    if not turns or max(len(turn.tokens) for turn in turns) > context:
+        raise InputError("there is no reply to read, or the chat exceeds the model's context")
+    view = Tree(turns).view(model)
     ours, theirs = model(view), backbone(view)  # (N, D)
-    our_picks, their_picks = (
-        torch.cat([(rows @ head.T).argmax(-1) for rows in hidden.split(256)])
-        for hidden, head in zip((ours, theirs), heads)
-    )
+    our_head, their_head = model.decoder.head, backbone.decoder.head
+    our_picks, their_picks = likeliest(ours, our_head), likeliest(theirs, their_head)  # (N,)
     ones, softcap = torch.ones(len(ours), device=model.device), model.decoder.config.softcap
-    _, _, kl = mixture_loss(ours, heads[0], their_picks, 0 * ones, ones, theirs, heads[1], softcap)
-    return {"kl": [float(kl.sum()), len(kl)], "agreement": [int((our_picks == their_picks).sum()), len(kl)]}
+    _, _, kl = mixture_loss(ours, our_head, our_picks, 0 * ones, ones, theirs, their_head, softcap)
+    agreeing = int((our_picks == their_picks).sum())
+    return {"kl": [float(kl.sum()), len(kl)], "agreement": [agreeing, len(kl)]}
 
 
-def examine(model: SpeechModel, backbone: SpeechModel, max_tokens: int, items: list[Item]) -> list[dict]:
+def mark(model: SpeechModel, backbone: SpeechModel, max_tokens: int, items: list[Item]) -> None:
     """A row that ends on the user's turn gets its reply from the backbone."""
-    if model.tokenizer.controls != backbone.tokenizer.controls or len(model.decoder.head) != len(backbone.decoder.head):
-        raise InputError("the model and the backbone have different vocabularies, so one was not made from the other")
-    chats = [item.questions[0] for item in items]
-    unanswered = {i: chat for i, chat in enumerate(chats) if chat.messages[-1]["role"] == "user"}
-    replies, outcomes = dict(zip(unanswered, local(backbone, max_tokens, False, [*unanswered.values()]))), list[dict]()
-    for i, chat in enumerate(chats):
-        try:
-            if isinstance(reply := replies.get(i), InputError):
-                raise reply
-            added = [as_message(reply)] if reply else []
+    same_size = len(model.decoder.head) == len(backbone.decoder.head)
+    if not same_size or model.tokenizer.controls != backbone.tokenizer.controls:
+        raise InputError("the model and the backbone have different vocabularies")
+    readable = [item for item in items if not item.error]
+    chats = [item.questions[0] for item in readable]
+    unanswered = [chat for chat in chats if chat.messages[-1]["role"] == "user"]
+    replies = iter(local(backbone, max_tokens, False, unanswered))
+    for item, chat in zip(readable, chats):
+        with item.recording_errors():
+            if chat.messages[-1]["role"] == "user":
+                if isinstance(reply := next(replies), InputError):
+                    raise reply
+                chat = replace(chat, messages=[*chat.messages, as_message(reply)])
             with located(chat.where):
-                outcomes.append({"marks": divergence(model, backbone, replace(chat, messages=chat.messages + added))})
-        except InputError as error:
-            outcomes.append({"error": str(error)})
-    return outcomes
+                item.marks = divergence(model, backbone, chat)

@@ -14,7 +14,7 @@ import pytest
 from support.formats.config import InputError
 from support.formats.corpora import open_corpus
 from support.scoring import bfcl
-from support.scoring.questions import pose, read_answers, read_rows
+from support.scoring.questions import make_item, read_answers, read_rows
 
 FIELDS = {
     "base": {"type": "integer"},
@@ -103,7 +103,7 @@ def right_calls(item, rng):
 
 def items_of(path):
     answers = read_answers(None, path)
-    return [pose("tools", row, answers) for row in read_rows(open_corpus(path))]
+    return [make_item("tools", row, answers) for row in read_rows(open_corpus(path))]
 
 
 def test_the_leaderboards_own_files_are_read_with_their_answers(shared):

@@ -9,15 +9,16 @@ import pytest
 import sacrebleu
 from whisper_normalizer.english import EnglishTextNormalizer
 
+import eval
 from support.formats.config import InputError
-from support.scoring import intervals, scoring
+from support.scoring import scoring
 
 SAID = ["the cat sat on the mat all day", "we met at one five", "it is a grey colour is it not", "go"]
 HEARD = ["the cat sat on a mat all day", "we met at one five", "it is gray color is it", "do not go there"]
 
 
 def corpus_score(name, scorer, references, replies):
-    return intervals.score(name, np.sum([scorer(a, b)[name] for a, b in zip(references, replies)], axis=0))
+    return eval.score(name, np.sum([scorer(a, b)[name] for a, b in zip(references, replies)], axis=0))
 
 
 def test_error_rates_equal_jiwer_on_the_whole_corpus():
@@ -121,31 +122,31 @@ def table(rights):
 
 
 def test_the_interval_of_an_accuracy_is_the_binomial_one():
-    figure = intervals.estimate(intervals.resample("accuracy", table([1] * 280 + [0] * 120)[None]))
+    figure = eval.estimate(eval.bootstrap("accuracy", table([1] * 280 + [0] * 120)[None]))
     reach = 1.96 * (0.7 * 0.3 / 400) ** 0.5
     assert figure == {"value": 0.7, "interval": pytest.approx([0.7 - reach, 0.7 + reach], abs=0.005)}
 
 
 def test_seeds_that_disagree_widen_the_interval():
     runs = np.stack([table([1] * right + [0] * (400 - right)) for right in (120, 200, 280)])
-    low, high = intervals.estimate(intervals.resample("accuracy", runs))["interval"]
+    low, high = eval.estimate(eval.bootstrap("accuracy", runs))["interval"]
     assert low < 0.35 and high > 0.65
 
 
 def test_the_paired_test_is_the_exact_sign_test_and_sees_what_two_intervals_hide():
     shared = random.Random(0).choices([0, 1], k=200)
     ours, theirs = table(shared + [1] * 9 + [0]), table(shared + [0] * 9 + [1])
-    found = intervals.compare("accuracy", ours, theirs)
+    found = eval.compare("accuracy", ours, theirs)
     assert found["value"] == pytest.approx(8 / 210) and found["p"] == pytest.approx(2 * 11 / 2**10, abs=0.008)
     assert found["interval"][0] > 0
-    assert intervals.estimate(intervals.resample("accuracy", ours[None]))["interval"][0] < theirs[:, 0].mean()
-    assert intervals.compare("accuracy", ours, ours) == {"value": 0, "interval": [0, 0], "p": 1}
+    assert eval.estimate(eval.bootstrap("accuracy", ours[None]))["interval"][0] < theirs[:, 0].mean()
+    assert eval.compare("accuracy", ours, ours) == {"value": 0, "interval": [0, 0], "p": 1}
 
 
 def test_a_failed_row_is_wrong_throughout():
     good = {"error": None, "marks": {"wer": [0, 4], "exact": [1, 1], "kl": [2, 4]}}
     failed = [{"error": "no clip", "marks": {"wer": [0, 2], "exact": [1, 1]}}, {"error": "not JSON", "marks": {}}]
-    tables = {name: found.tolist() for name, found in intervals.tables([good, *failed]).items()}
+    tables = {name: found.tolist() for name, found in eval.tables([good, *failed]).items()}
     assert tables == {
         "wer": [[0, 4], [2, 2], [3, 3]],
         "exact": [[1, 1], [0, 1], [0, 1]],
@@ -154,7 +155,7 @@ def test_a_failed_row_is_wrong_throughout():
 
 
 def test_responsiveness_falls_from_a_quarter_of_a_second_to_four():
-    assert [intervals.score("responsiveness", np.array([2 * s, 2])) for s in (0.1, 0.25, 2.125, 4, 9)] == [
+    assert [eval.score("responsiveness", np.array([2 * s, 2])) for s in (0.1, 0.25, 2.125, 4, 9)] == [
         1,
         1,
         0.5,

@@ -1,36 +1,36 @@
-"""Whoever is being examined: a saved model, a server, or a cascade of Whisper and either (Apriel Voice, 8.5).
+"""Who answers: a saved model, a server, or a cascade of Whisper and either (Apriel Voice, 8.5).
 
-Each is a function from a batch of conversations to their replies. A conversation that cannot be answered gets an
-error in place of its reply, and spoils no other.
+Each backend is a function from a batch of conversations to their replies. A conversation that
+cannot be answered gets an error in place of its reply, and the others are still answered.
 """
 
 import base64
-import functools
-import hashlib
 import io
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import soundfile
 
-from generate import generate
-from model import SpeechModel
+from generate import fuse, generate
+from model import SpeechModel, load
 from support.formats import endpoint, weights
 from support.formats.audio import RATE
 from support.formats.config import InputError, located
 from support.formats.conversation import TRANSCRIBE, Conversation, parse_call
-from support.formats.released import SMALL_ENCODER
+from support.formats.released import SMALL_ENCODER, model_type
 from support.formats.tool_calls import Reply
 from support.layers.hardware import hardware
+from support.scoring import scoring
 from support.scoring.questions import as_text, text_of
-from voila.speak import VoilaPipeline
 
-Respondent = Callable[[list[Conversation]], list[Reply | InputError]]
+Replies = list[Reply | InputError]
+Ask = Callable[[list[Conversation]], Replies]
 Recogniser = Callable[[list[np.ndarray]], list[str]]
 REQUESTS_AT_ONCE = 8
 
@@ -39,25 +39,55 @@ def is_address(name: str) -> bool:
     return "://" in name
 
 
-def files_digest(paths: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def is_voila(name: str) -> bool:
+    return not is_address(name) and model_type(name) == "voila"
 
 
-def model_digest(name: str) -> str:
-    """Of a model's content, with the parts that it only names. A path or a date says little about that."""
-    if is_address(name):
-        return name
-    folder = weights.fetch(name)
-    parts = [part for key, part in weights.read_config(folder).items() if key.endswith("_model_id") and part]
-    files = {path for pattern in (*weights.MODEL_FILES, "*.safetensors") for path in folder.glob(pattern)}
-    return files_digest(list(files)) + "".join(map(model_digest, parts))
+@dataclass
+class Run:
+    """All that decides a row's marks, besides the row. eval.py's help explains the fields."""
+
+    task: str
+    model: str
+    max_tokens: int
+    thinking: bool
+    cascade: str
+    language: str
+    judge: str
+    backbone: str
+    voice: str
+
+    def check(self, view: str) -> None:
+        """Refuse flags that do not go together, before any weights are loaded."""
+        task, has_server = self.task, is_address(self.model) or is_address(self.backbone)
+        if (task == "judged") != bool(self.judge) or self.judge and not is_address(self.judge):
+            raise InputError("the task judged, and no other, takes --judge MODEL@URL")
+        if (task == "retention") != bool(self.backbone):
+            raise InputError("the task retention, and no other, takes --backbone TEXT_MODEL")
+        if task == "retention" and (has_server or self.thinking):
+            raise InputError("retention compares logits, so it takes no address and no --thinking")
+        if task in ("calls", "retention") and (self.cascade or view != "audio"):
+            raise InputError(f"the task {task} takes no --cascade and no --view")
+        if self.cascade and view == "text":
+            raise InputError("a cascade always listens: leave out --view text")
+        needs_more = self.cascade or self.thinking or task in ("tools", "calls", "retention")
+        if needs_more and is_voila(self.model):
+            raise InputError("Voila has no tools, thinking, cascade or backbone; see docs/voila.md")
+        if task == "instructions":
+            scoring.ifeval()  # raises if the checker is not installed
 
 
-def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conversation]) -> list[Reply | InputError]:
+def open_model(name: str) -> SpeechModel | str:
+    return name if is_address(name) else fuse(load(name))
+
+
+def make_ask(run: Run) -> Ask:
+    backend: Callable = remote if is_address(run.model) else local
+    ask = partial(backend, open_model(run.model), run.max_tokens, run.thinking)
+    return partial(cascade, whisper(run.cascade, run.language), ask) if run.cascade else ask
+
+
+def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conversation]) -> Replies:
     try:
         return list(generate(model, batch, max_tokens, thinking=thinking))
     except InputError as error:  # halve the batch until the prompt at fault is alone
@@ -67,23 +97,9 @@ def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conve
         return [reply for half in halves for reply in local(model, max_tokens, thinking, half)]
 
 
-def voila(
-    pipeline: VoilaPipeline, recognise: Recogniser | None, max_tokens: int, batch: list[Conversation]
-) -> list[Reply | InputError]:
-    """With a recogniser, Voila answers aloud, and its reply is what was heard of that (Voila, 4.2)."""
-    voice, replies = pipeline.voice(None) if recognise else None, list[Reply | InputError]()
-    for conversation in batch:
-        try:
-            [speech] = pipeline.reply([(conversation, voice)], max_tokens=max_tokens)
-            replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
-        except InputError as error:
-            replies.append(error)
-    return replies
-
-
-def remote(name: str, max_tokens: int, thinking: bool, batch: list[Conversation]) -> list[Reply | InputError]:
+def remote(name: str, max_tokens: int, thinking: bool, batch: list[Conversation]) -> Replies:
     model, _, url = name.rpartition("@")
-    post = functools.partial(endpoint.post, url, "chat/completions")
+    post = partial(endpoint.post, url, "chat/completions")
     settings = {"model": model, "temperature": 0, "max_completion_tokens": max_tokens}
     settings |= {"reasoning_effort": "medium"} if thinking else {}
 
@@ -95,8 +111,10 @@ def remote(name: str, max_tokens: int, thinking: bool, batch: list[Conversation]
         except InputError as error:
             return error
         except ConnectionError as error:
-            with suppress(InputError):  # if even this gets no answer, the row is not at fault, and the run stops
-                post(settings | {"messages": [{"role": "user", "content": "Hello."}], "max_completion_tokens": 1})
+            # Is it this row, or the server? If a greeting fails too, its error stops the run.
+            greeting = [{"role": "user", "content": "Hello."}]
+            with suppress(InputError):
+                post(settings | {"messages": greeting, "max_completion_tokens": 1})
             return InputError(f"{conversation.where}: {error}")
 
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
@@ -145,29 +163,32 @@ def whisper(name: str, language: str) -> Recogniser:
     transformers.logging.disable_progress_bar()
     (device, dtype), folder = hardware(), weights.fetch(name)
     if weights.read_config(folder).get("model_type") != "whisper":
-        raise InputError(f"the recogniser must be a Whisper model, such as {SMALL_ENCODER}, and {name} is not one")
-    pipeline: Any = transformers.pipeline("automatic-speech-recognition", str(folder), device=device, dtype=dtype)
+        raise InputError(f"the recogniser {name} is not a Whisper model, such as {SMALL_ENCODER}")
+    task: Any = "automatic-speech-recognition"
+    pipeline: Any = transformers.pipeline(task, str(folder), device=device, dtype=dtype)
     languages = getattr(pipeline.model.generation_config, "lang_to_id", None)
     if f"<|{language}|>" not in (languages or ["<|en|>"]):
         raise InputError(f"{name} has no language {language!r}; give a code such as en or de")
     settings = {"num_beams": 1} | ({"language": language, "task": "transcribe"} if languages else {})
 
     def recognise(sounds: list[np.ndarray]) -> list[str]:
-        # Past 30 s Whisper moves on by its timestamps, and the pipeline cannot pad such a clip's neighbours.
+        # Whisper needs timestamps to go past 30 s, and the pipeline cannot batch such clips.
         is_long = any(len(sound) > 30 * RATE for sound in sounds)
-        found = pipeline(sounds, batch_size=1 if is_long else 8, return_timestamps=is_long, generate_kwargs=settings)
+        batching = {"batch_size": 1 if is_long else 8, "return_timestamps": is_long}
+        found = pipeline(sounds, generate_kwargs=settings, **batching)
         return [result["text"].strip() for result in found]
 
     return recognise
 
 
-def cascade(recognise: Recogniser, reader: Respondent, batch: list[Conversation]) -> list[Reply | InputError]:
-    """Each clip is written down, and `reader` answers the text. A request for a transcript needs no reader."""
+def cascade(recognise: Recogniser, reader: Ask, batch: list[Conversation]) -> Replies:
+    """Transcribe each clip for `reader`. A request for a transcript is answered without it."""
     clips = list(dict.fromkeys(part["clip"] for asked in batch for part in asked.parts("audio")))
     heard = dict(zip(clips, recognise([clip.waveform for clip in clips]) if clips else []))
     written = [as_text(asked, lambda part: heard[part["clip"]]) for asked in batch]
-    texts = [text_of(asked.messages[-1]) for asked in written]
-    replies = iter(reader([asked for asked, text in zip(written, texts) if not text.startswith(TRANSCRIBE)]))
-    return [
-        Reply(text.removeprefix(TRANSCRIBE), []) if text.startswith(TRANSCRIBE) else next(replies) for text in texts
-    ]
+    transcripts = {}
+    for i, asked in enumerate(written):
+        if (text := text_of(asked.messages[-1])).startswith(TRANSCRIBE):
+            transcripts[i] = Reply(text.removeprefix(TRANSCRIBE), [])
+    replies = iter(reader([asked for i, asked in enumerate(written) if i not in transcripts]))
+    return [transcripts.get(i) or next(replies) for i in range(len(batch))]
