@@ -18,7 +18,7 @@ from data import Pack
 from model import SpeechModel
 from support.formats.config import InputError, replacing
 from support.layers.architecture import DecoderConfig
-from support.layers.hardware import matmul_flops, now
+from support.layers.hardware import matmul_flops, native_dtype, now
 from support.training.parallel import Cluster
 from support.training.recipe import Recipe
 
@@ -52,7 +52,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     name = torch.cuda.get_device_name() if device.type == "cuda" else ""
     if dtype == torch.bfloat16 and (known := [flops for model, flops in PEAK_FLOPS.items() if model in name]):
         return known[0]
-    return matmul_flops(device, dtype)
+    return matmul_flops(device, native_dtype(device) if dtype == torch.bfloat16 else dtype)  # not emulated bf16
 
 
 def read(out: Path) -> Iterator[dict]:
