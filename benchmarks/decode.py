@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.timing import bandwidth
+from benchmarks.timing import bandwidth, result
 from generate import Context, decode, fuse, next_logits
 from model import SpeechModel
 from support.formats.released import DEFAULTS, SMALL_DECODER
@@ -26,7 +27,9 @@ from support.layers.hardware import hardware, now
 from support.training.plan import on_meta, part_config
 
 DECODERS = {"cpu": SMALL_DECODER, "cuda": "Qwen/Qwen3-1.7B"}
-NEW_TOKENS, CASES = 64, [(1, 32), (1, 2000), (16, 32), (16, 2000)]  # sequences, and tokens in each prompt
+NEW_TOKENS = 64
+CASES = [(1, 32), (1, 2000), (16, 32), (16, 2000)]  # sequences, and tokens in each prompt
+COMPILED = "transformers, compiled"
 Lap = tuple[float, float]  # the seconds to the first token, and for each later step
 
 
@@ -66,8 +69,9 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in model.named_parameters():
-        narrow = tensor.ndim == 2 and tensor.dtype == torch.bfloat16
-        values, kind = (tensor.view(torch.uint8), gguf.GGMLQuantizationType.BF16) if narrow else (tensor.float(), None)
+        values, kind = tensor.float(), None
+        if tensor.ndim == 2 and tensor.dtype == torch.bfloat16:
+            values, kind = tensor.view(torch.uint8), gguf.GGMLQuantizationType.BF16
         writer.add_tensor(str(names.get_name(name, [".weight"])), values.numpy(), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -77,15 +81,17 @@ def write_gguf(model: Any, path: Path) -> None:
 
 def llama_cpp(path: Path, B: int, T: int) -> Lap:
     flags = f"-npl {B} -npp {T} -ntg {NEW_TOKENS} -c {B * (T + 256)} -t {torch.get_num_threads()} --output-format jsonl"
-    output = subprocess.check_output(["llama-batched-bench", "-m", path, *flags.split()], stderr=subprocess.DEVNULL)
+    command = ["llama-batched-bench", "-m", str(path), *flags.split()]
+    output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     [row] = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
     return row["t_pp"], row["t_tg"] / NEW_TOKENS
 
 
-def compare(case: str, peer: str, B: int, mine: list[float], theirs: list[float], floor_s: float) -> dict[str, Any]:
+def compare(case: str, peer: str, B: int, mine: Lap, theirs: Lap, floor_s: float) -> dict:
     (first, step), (peer_first, peer_step) = mine, theirs
-    row = {"case": case, "peer": peer, "speedup": peer_step / step, "headline": B == 1 and peer == "transformers"}
-    row |= {"tokens_per_s": B / step, "peer_tokens_per_s": B / peer_step, "bandwidth": floor_s / step}
+    row = result(case, peer, peer_step / step, headline=B == 1 and peer == "transformers")
+    row |= {"tokens_per_s": B / step, "peer_tokens_per_s": B / peer_step}
+    row["bandwidth"] = floor_s / step
     return row | {"first_token_ms": 1000 * first, "peer_first_token_ms": 1000 * peer_first}
 
 
@@ -94,42 +100,44 @@ def run() -> list[dict[str, Any]]:
     hf = part_config(DECODERS[device.type])
     with torch.device(device):
         config = transformers.AutoConfig.for_model(**hf, eos_token_id=None)
-        theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()
+        theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    theirs.requires_grad_(False).eval()
     model = on_meta(DEFAULTS | {"text_config": hf})
     model.decoder.load_state_dict(theirs.model.state_dict(), assign=True)
     model.requires_grad_(False).tokenizer.stops = set()
-    narrow = None if device.type == "cuda" else fuse(copy.deepcopy(model), int8=True)
+    quantized = None if device.type == "cuda" else fuse(copy.deepcopy(model), int8=True)
     model, peak = fuse(model), bandwidth(device)
-    logits = (
-        next_logits(model, [Context()], [[1, 2, 3]]),
-        theirs(torch.tensor([[1, 2, 3]], device=device)).logits[:, -1],
-    )
-    assert torch.cosine_similarity(*logits) > 0.99
+    their_logits = theirs(torch.tensor([[1, 2, 3]], device=device)).logits[:, -1]
+    assert torch.cosine_similarity(next_logits(model, [Context()], [[1, 2, 3]]), their_logits) > 0.99
     weight_bytes = sum(parameter.nbytes for parameter in theirs.parameters())
-    token_bytes = sum(2 * layer.kv_heads * layer.head_dim * dtype.itemsize for layer in model.decoder.config.layers)
+    kv_width = sum(layer.kv_heads * layer.head_dim for layer in model.decoder.config.layers)
+    token_bytes = 2 * kv_width * dtype.itemsize
 
     with tempfile.TemporaryDirectory() as folder:
-        contenders: dict = {"ours": lambda x: ours(model, x), "transformers": lambda x: peer(theirs, x)}
+        contenders: dict = {"ours": partial(ours, model), "transformers": partial(peer, theirs)}
         if device.type == "cuda":
-            contenders["transformers, compiled"] = lambda x: peer(theirs, x, cache_implementation="static")
+            contenders[COMPILED] = partial(peer, theirs, cache_implementation="static")
         elif shutil.which("llama-batched-bench") and find_spec("gguf"):
             write_gguf(theirs, path := Path(folder, "model.gguf"))
             contenders["llama.cpp"] = lambda x: llama_cpp(path, *x.shape)
         for B, T in CASES:
             print(f"timing {B} x {T}", file=sys.stderr)
-            prompts, laps = torch.randint(config.vocab_size, (B, T), device=device), dict[str, list[Lap]]()
+            prompts = torch.randint(config.vocab_size, (B, T), device=device)
+            laps: dict[str, list[Lap]] = {}
             if slow := device.type == "cpu" and B * T > 10_000:
                 contenders.pop("llama.cpp", None)  # it would take a quarter of an hour
             for _ in range(1 if slow else 3):
                 for name, contender in contenders.items():
                     laps.setdefault(name, []).append(contender(prompts))
-                if narrow and B == 1:
-                    laps.setdefault("int8", []).append(ours(narrow, prompts))
-            contenders.pop("transformers, compiled", None)  # it takes a minute to compile for each shape
-            best = {name: [min(seconds) for seconds in zip(*timed)] for name, timed in laps.items()}
+                if quantized and B == 1:
+                    laps.setdefault("int8", []).append(ours(quantized, prompts))
+            best = {name: tuple(map(min, zip(*timed))) for name, timed in laps.items()}
             cached = B * (T + NEW_TOKENS / 2) * token_bytes
             for mine, read in ("ours", weight_bytes), ("int8", weight_bytes / dtype.itemsize):
                 case = f"batch {B}, {T}-token prompts" + ", int8 weights" * (mine == "int8")
-                for name in (name for name in best if mine in best and name not in ("ours", "int8")):
-                    rows.append(compare(case, name, B, best[mine], best[name], (read + cached) / peak))
+                floor_s = (read + cached) / peak
+                for name in contenders:
+                    if mine in best and name != "ours":
+                        rows.append(compare(case, name, B, best[mine], best[name], floor_s))
+            contenders.pop(COMPILED, None)  # it takes a minute to compile for each shape
     return rows

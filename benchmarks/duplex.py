@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.timing import result
 from examples import home, voila_data
 from support.formats import audio
 from support.formats.config import InputError
@@ -17,6 +18,7 @@ from support.layers.hardware import now
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
 from voila.duplex import Call
+from voila.eval import callers, utter
 from voila.speak import VoilaPipeline
 
 MODEL, PAPER_MS, REQUESTS = "runs/voila/model", 195, 16
@@ -31,7 +33,7 @@ def run() -> list[dict]:
     laps: dict[str, list[float]] = {"listening": [], "speaking": []}
     waits = []
     for text, _ in voila_data.exchanges(home.command, REQUESTS, test=True):
-        speech = audio.resample(voila_data.utter(text, rng.choice(voila_data.callers()), rng), audio.RATE, codec.RATE)
+        speech = audio.resample(utter(text, rng.choice(callers()), rng), audio.RATE, codec.RATE)
         sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
         for end in range(FRAME, len(sound) + 1, FRAME):
             start = now()
@@ -46,21 +48,11 @@ def run() -> list[dict]:
     rows = []
     for name, timed in laps.items():
         mean, worst = statistics.mean(timed), np.quantile(timed, 0.99)
-        row = {"case": f"a frame, {name}", "peer": "floor", "speedup": FRAME_SECONDS / mean, "headline": True}
-        rows.append(row | {"ms": 1000 * mean, "p99_ms": 1000 * worst, "peer_ms": 1000 * FRAME_SECONDS})
-    for case, timed in {
-        f"first audio after the caller's last, in {len(waits)} of {REQUESTS} requests": waits,
-        "the least possible: a frame and its work": [FRAME_SECONDS + seconds for seconds in laps["speaking"]],
-    }.items():
+        columns = {"ms": 1000 * mean, "p99_ms": 1000 * worst, "peer_ms": 1000 * FRAME_SECONDS}
+        rows.append(result(f"a frame, {name}", "floor", FRAME_SECONDS / mean, True, **columns))
+    first_audio = f"first audio after the caller's last, in {len(waits)} of {REQUESTS} requests"
+    least = [FRAME_SECONDS + seconds for seconds in laps["speaking"]]
+    for case, timed in (first_audio, waits), ("the least possible: a frame and its work", least):
         ms = 1000 * statistics.median(timed)
-        rows.append(
-            {
-                "case": case,
-                "peer": "Voila's paper",
-                "speedup": PAPER_MS / ms,
-                "headline": False,
-                "ms": ms,
-                "peer_ms": PAPER_MS,
-            }
-        )
+        rows.append(result(case, "Voila's paper", PAPER_MS / ms, False, ms=ms, peer_ms=PAPER_MS))
     return rows

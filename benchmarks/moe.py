@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 from torch.distributed._composable import checkpoint
 
-from benchmarks.timing import race
+from benchmarks.timing import race, result
 from model import Decoder
 from support.layers.architecture import DecoderConfig
 from support.layers.attention import Packed
@@ -42,8 +41,8 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
 }
-NARROW = {"hidden_size": 256, "head_dim": 32, "global_head_dim": 64, "intermediate_size": 192, "sliding_window": 128}
-NARROW |= {"num_experts": 32, "moe_intermediate_size": 64}
+NARROW = {"hidden_size": 256, "head_dim": 32, "global_head_dim": 64, "sliding_window": 128}
+NARROW |= {"intermediate_size": 192, "num_experts": 32, "moe_intermediate_size": 64}
 ROWS = 4  # the peer takes a batch, which makes its masks smaller; we take the same tokens flat
 ROW_TOKENS = {"cpu": 512, "cuda": 4096}
 # FlexAttention's own choice of tiles does not fit in shared memory at head size 512.
@@ -62,7 +61,7 @@ def conversation_lengths(row: int) -> list[int]:
     return lengths
 
 
-def ours(hf: dict[str, Any], weights: dict[str, Tensor], view: Packed, recompute: bool) -> Callable[[Tensor], Tensor]:
+def ours(hf: dict, weights: dict, view: Packed, recompute: bool) -> Callable:
     with torch.device("meta"):
         decoder = Decoder(DecoderConfig.from_hf(hf))
     decoder.load_state_dict(weights, assign=True)
@@ -73,14 +72,11 @@ def ours(hf: dict[str, Any], weights: dict[str, Tensor], view: Packed, recompute
     return lambda embeds: decoder(embeds, view)
 
 
-def peer(
-    hf: dict[str, Any], weights: dict[str, Tensor], view: Packed, attention: str, compiled: bool
-) -> Callable[[Tensor], Tensor]:
+def peer(hf: dict, weights: dict, view: Packed, attention: str, compiled: bool) -> Callable:
     config = transformers.AutoConfig.for_model(**hf)
+    options = {"attn_implementation": attention, "experts_implementation": "grouped_mm"}
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(
-            config, attn_implementation=attention, experts_implementation="grouped_mm"
-        )
+        model = transformers.AutoModel.from_config(config, **options)
     model.load_state_dict(weights, assign=True)
     model.rotary_emb = type(model.rotary_emb)(config).to(view.ends.device)
     if attention == "flex_attention":
@@ -102,8 +98,9 @@ def run() -> list[dict[str, Any]]:
     torch.manual_seed(0)
     with device:
         weights = Decoder(config).to(dtype).state_dict(keep_vars=True)
-        for layer in range(6):  # Gemma does not scale its scores, so its trained norms do
-            weights[f"layers.{layer}.self_attn.k_norm.weight"].data *= config.layers[layer].head_dim ** -0.5
+        # Gemma does not scale its attention scores, so its trained norms do.
+        for i, layer in enumerate(config.layers):
+            weights[f"layers.{i}.self_attn.k_norm.weight"].data *= layer.head_dim**-0.5
         ends = torch.tensor(lengths).cumsum(0).repeat_interleave(torch.tensor(lengths))
         view = Packed(torch.cat([torch.arange(length) for length in lengths]), ends)
         x, upstream = torch.randn(2, T, config.hidden_size, dtype=dtype)
@@ -112,13 +109,15 @@ def run() -> list[dict[str, Any]]:
     peers = {"transformers, SDPA": peer(hf, weights, view, "sdpa", False)}
     if cuda:
         models["recomputed"] = ours(hf, weights, view, True)
-        peers["transformers, FlexAttention, compiled"] = peer(hf, weights, view, "flex_attention", True)
-    trained = [x.requires_grad_(), *(w for name, w in weights.items() if w.requires_grad and "embed" not in name)]
+        flex = peer(hf, weights, view, "flex_attention", True)
+        peers["transformers, FlexAttention, compiled"] = flex
+    trained = [w for name, w in weights.items() if w.requires_grad and "embed" not in name]
+    x.requires_grad_()
     outputs = {}
 
     def step(name: str) -> None:
         hidden = (models | peers)[name](x)
-        torch.autograd.grad(hidden, trained, upstream)
+        torch.autograd.grad(hidden, [x, *trained], upstream)
         outputs[name] = hidden.detach()
 
     seconds = race({name: partial(step, name) for name in models | peers})
@@ -128,18 +127,15 @@ def run() -> list[dict[str, Any]]:
             raise RuntimeError(f"{name} and ours compute different things")
 
     def row(case: str, mine: str, theirs: str, headline: bool) -> dict[str, Any]:
-        return {
-            "case": f"{T} tokens, {case}",
-            "peer": theirs,
-            "speedup": seconds[theirs] / seconds[mine],
-            "headline": headline,
-            "ms": 1000 * seconds[mine],
-            "peer_ms": 1000 * seconds[theirs],
-            "tokens_per_s": round(T / seconds[mine]),
-            "tflop_per_s": flops / seconds[mine] / 1e12,
-            "mfu_of_h100": flops / seconds[mine] / H100_FLOPS if cuda else None,
-        }
+        ours_s, peer_s = seconds[mine], seconds[theirs]
+        row = result(f"{T} tokens, {case}", theirs, peer_s / ours_s, headline)
+        row |= {"ms": 1000 * ours_s, "peer_ms": 1000 * peer_s, "tokens_per_s": round(T / ours_s)}
+        mfu = flops / ours_s / H100_FLOPS if cuda else None
+        return row | {"tflop_per_s": flops / ours_s / 1e12, "mfu_of_h100": mfu}
 
     best = min(peers, key=seconds.__getitem__)
-    rows = [row(f"width {config.hidden_size}", "ours", name, cuda and name == best) for name in peers]
-    return [*rows, row("with activation checkpointing", "recomputed", "ours", False)] if cuda else rows
+    case = f"width {config.hidden_size}"
+    rows = [row(case, "ours", name, cuda and name == best) for name in peers]
+    if cuda:
+        rows.append(row("with activation checkpointing", "recomputed", "ours", False))
+    return rows

@@ -22,6 +22,7 @@ from typing import Any
 
 import teacher
 import train
+from benchmarks.timing import result
 from data import Batch, Source, batches
 from support.formats.config import ROOT
 from support.training import metrics
@@ -30,6 +31,8 @@ from support.training.recipe import Recipe, read_recipe
 
 STRETCH, STRETCHES = 6, 14
 WIDTH = 512  # of the decoder: enough for arithmetic to set the time
+COLOURS = "#9ecae1", "#fdae6b"  # the student's and the teacher's
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 PICTURE = Path("runs/overlap.png")
 
 
@@ -37,9 +40,9 @@ def recipe(steps: int, width: int) -> Recipe:
     """toy.toml with a wider decoder, and with every example distilled."""
     toy = read_recipe(RECIPES / "toy.toml", steps)
     assert isinstance(toy.model.decoder, dict)
-    model = replace(toy.model, decoder=toy.model.decoder | {"hidden_size": width, "intermediate_size": 4 * width})
+    toy.model.decoder |= {"hidden_size": width, "intermediate_size": 4 * width}
     sources = [Source("calls", "toy:calls", kl=1.0)]
-    return replace(toy, model=model, sources=sources, pack_tokens=512, packs_per_step=1, save_every=toy.steps)
+    return replace(toy, sources=sources, pack_tokens=512, packs_per_step=1, save_every=toy.steps)
 
 
 def looks_ahead(step: int) -> bool:
@@ -61,8 +64,10 @@ def rank(out: Path, steps: int, width: int) -> None:
 
         return wrapper
 
-    def submit(self: teacher.Lookahead, batch: Batch, submit: Callable = teacher.Lookahead.submit) -> None:
-        submit(self, batch)
+    real_submit = teacher.Lookahead.submit
+
+    def submit(self: teacher.Lookahead, batch: Batch) -> None:
+        real_submit(self, batch)
         if not looks_ahead(len(spans.get("update", [])) + 1):
             self.drain()
 
@@ -85,11 +90,9 @@ def draw(spans: dict[str, list], path: Path) -> None:
         zero = spans["read"][first][0]
         for step in range(first, first + STRETCH - 2):
             training = spans["backward"][step - 1][0], spans["update"][step - 1][1]
-            for row, label, (start, end) in (
-                (1, f"read {step + 1}", spans["read"][step]),
-                (0, f"train {step}", training),
-            ):
-                bar = axes.barh(row, end - start, 0.7, start - zero, color=["#9ecae1", "#fdae6b"][row], ec="white")
+            bars = {f"train {step}": training, f"read {step + 1}": spans["read"][step]}
+            for row, (label, (start, end)) in enumerate(bars.items()):
+                bar = axes.barh(row, end - start, 0.7, start - zero, color=COLOURS[row], ec="white")
                 axes.bar_label(bar, [label], label_type="center", fontsize=8)
         axes.set_yticks([0, 1], ["student", "teacher"])
         axes.set_title("with lookahead" if looks_ahead(first) else "without lookahead", loc="left")
@@ -101,27 +104,26 @@ def draw(spans: dict[str, list], path: Path) -> None:
 
 def run() -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         script = ["--module", "benchmarks.overlap", folder, str(STRETCH * STRETCHES), str(WIDTH)]
-        subprocess.run([sys.executable, *torchrun, *script], cwd=ROOT, env=env, stdout=sys.stderr, check=True)
+        command = [sys.executable, *TORCHRUN.split(), *script]
+        subprocess.run(command, cwd=ROOT, env=env, stdout=sys.stderr, check=True)
         lines = list(metrics.read(Path(folder)))
-        student, reader = (json.loads(Path(folder, f"spans-{number}.json").read_bytes()) for number in (0, 1))
-    draw(student | reader, PICTURE)
+        spans = [json.loads(Path(folder, f"spans-{i}.json").read_bytes()) for i in (0, 1)]
+    draw(spans[0] | spans[1], PICTURE)
+    # Leave out each stretch's first step, which inherits the state of the stretch before it.
+    lines = [line for line in lines if line["step"] % STRETCH != 1]
 
     def median(name: str, ahead: bool) -> float:
-        """Without each stretch's first step, which starts as the stretch before it left things."""
-        steps = (line for line in lines if looks_ahead(line["step"]) == ahead and line["step"] % STRETCH != 1)
-        return statistics.median(line[name] for line in steps)
+        return statistics.median(line[name] for line in lines if looks_ahead(line["step"]) == ahead)
 
-    ours, serial, teaching = median("seconds", True), median("seconds", False), median("teacher_wait", False)
-    case = {"case": "1 student + 1 teacher"}
-    figures = {"teacher_ms": 1e3 * teaching, "wait_ms": 1e3 * median("teacher_wait", True), "step_ms": 1e3 * ours}
-    hidden = (serial - ours) / teaching
-    return [
-        case | {"peer": "no lookahead", "speedup": serial / ours, "headline": True, "hidden": hidden, **figures},
-        case | {"peer": "floor", "speedup": (serial - teaching) / ours, "headline": False},  # a teacher that is free
-    ]
+    ours, serial = median("seconds", True), median("seconds", False)
+    wait, teaching = median("teacher_wait", True), median("teacher_wait", False)
+    case = "1 student + 1 teacher"
+    row = result(case, "no lookahead", serial / ours, True, hidden=(serial - ours) / teaching)
+    row |= {"teacher_ms": 1e3 * teaching, "wait_ms": 1e3 * wait, "step_ms": 1e3 * ours}
+    floor = serial - teaching  # a teacher that takes no time
+    return [row, result(case, "floor", floor / ours, False)]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stopwatch and scales for the benchmarks: how long a call takes, and how much memory it holds at its peak."""
+"""What the benchmarks share: the form of a result, how long a call takes, and its peak memory."""
 
 import math
 import statistics
@@ -11,8 +11,13 @@ from torch.profiler import ProfilerActivity, profile
 from support.layers.hardware import now
 
 
+def result(case: str, peer: str, speedup: float, headline: bool, **columns: object) -> dict:
+    """One row of bench.py's table."""
+    return {"case": case, "peer": peer, "speedup": speedup, "headline": headline, **columns}
+
+
 def race(
-    calls: Mapping[str, Callable[[], object]], rounds: int = 5, warmup: int = 1, patience_s: float = math.inf
+    calls: Mapping[str, Callable], rounds: int = 5, warmup: int = 1, patience_s: float = math.inf
 ) -> dict[str, float]:
     """The median seconds of each call. They take turns, so that heat or a busy neighbour slows all of them alike.
 
@@ -43,9 +48,10 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = profiler.profiler.kineto_results.events()
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
+        if event.name() == "[memory]":
+            held += event.nbytes()
+            peak = max(peak, held)
     return peak

@@ -26,8 +26,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import train
+from benchmarks.timing import result
 from data import Source, batches
 from model import Blueprint, SpeechModel, assemble
 from support.formats import audio
@@ -60,7 +62,7 @@ SIZES = {
 
 
 @dataclass
-class Made(Source):
+class RandomSource(Source):
     """Noise and letters, each of which is a token. Lengths vary threefold around these."""
 
     system: int = 0
@@ -77,14 +79,15 @@ class Made(Source):
         for i in range(CORPUS_ROWS):
             seconds = self.seconds * rng.uniform(0.5, 1.5)
             clip = Clip(np.random.default_rng(i).random(round(seconds * RATE), np.float32) - 0.5)
-            rows.append(speech_task("", clip, letters(3 * seconds), letters(self.reply * rng.uniform(0.5, 1.5))))
+            transcript, reply = letters(3 * seconds), letters(self.reply * rng.uniform(0.5, 1.5))
+            rows.append(speech_task("", clip, transcript, reply))
             rows[-1].messages[:0] = [system] * bool(self.system)
         return rows
 
 
 CASES = [
-    Made("commands, one system prompt", "", 1, CE, KL, False, 60, 2, 12),
-    Made("long turns", "", 1, CE, KL, False, 0, 12, 60),
+    RandomSource("commands, one system prompt", "", 1, CE, KL, False, 60, 2, 12),
+    RandomSource("long turns", "", 1, CE, KL, False, 0, 12, 60),
 ]
 
 
@@ -97,14 +100,15 @@ def ours(blueprint: Blueprint, recipe: Recipe) -> tuple[float, float]:
         lookahead = Lookahead(make_teacher(blueprint.backbone(), recipe, model, cluster), stream)
         assert not train.loop(student, lookahead, 0, Path(out))
         lines = list(metrics.read(Path(out)))[recipe.steps // 3 :]
-    totals = {key: sum(row[key] for line in lines for row in line["sources"].values()) for key in metrics.COLUMNS[:5]}
-    examples, tokens, packed, supervised, seconds = totals.values()
-    forward = [
-        metrics.forward_flops(model.decoder.config, n, supervised, tokens / examples)
-        for n in (packed, packed - 3.25 * seconds)
-    ]
-    listening = 2 * 50 * seconds * sum(parameter.numel() for parameter in model.encoder.layers.parameters())
-    flops = metrics.passes(recipe) * forward[0] + forward[1] + listening
+    rows = [row for line in lines for row in line["sources"].values()]
+    counts = [[row[key] for key in metrics.COLUMNS[:5]] for row in rows]
+    examples, tokens, packed, supervised, seconds = np.sum(counts, 0).tolist()
+    config, length = model.decoder.config, tokens / examples
+    student_flops = metrics.forward_flops(config, packed, supervised, length)
+    # A second of speech is 6.25 tokens in the audio view, and 3 in the teacher's.
+    teacher_flops = metrics.forward_flops(config, packed - 3.25 * seconds, supervised, length)
+    encoder_flops = 2 * 50 * seconds * sum(p.numel() for p in model.encoder.layers.parameters())
+    flops = metrics.passes(recipe) * student_flops + teacher_flops + encoder_flops
     return examples / sum(line["seconds"] for line in lines), flops / examples
 
 
@@ -115,51 +119,56 @@ class Peer:
         text = transformers.AutoConfig.for_model(**blueprint.config["text_config"])
         sound = transformers.WhisperConfig(**blueprint.config["audio_config"])
         with torch.device(self.device):
-            self.teacher = transformers.AutoModelForCausalLM.from_config(text, dtype=self.dtype).requires_grad_(False)
-            self.whisper = transformers.models.whisper.modeling_whisper.WhisperEncoder(sound).to(self.dtype).eval()
+            self.teacher = transformers.AutoModelForCausalLM.from_config(text, dtype=self.dtype)
+            self.whisper = WhisperEncoder(sound).to(self.dtype).eval()
         self.teacher.model.load_state_dict(self.reference.decoder.state_dict())
         self.whisper.load_state_dict(self.reference.encoder.state_dict())
-        self.student = copy.deepcopy(self.teacher).float().requires_grad_() if recipe.trains_decoder else self.teacher
+        self.student = self.teacher.requires_grad_(False)
+        if recipe.trains_decoder:
+            self.student = copy.deepcopy(self.teacher).float().requires_grad_()
         self.projector = self.reference.projector.float().requires_grad_()
-        self.trained = [p for p in (*self.student.parameters(), *self.projector.parameters()) if p.requires_grad]
+        parameters = *self.student.parameters(), *self.projector.parameters()
+        self.trained = [p for p in parameters if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, recipe.learning_rate, fused=True)
 
     def logits(self, model: Any, turns: list[Turn], sound: Tensor | None) -> Tensor:
         """Those of the supervised rows, out of all (B, T, V)."""
-        rows = [
-            torch.tensor([-1 if isinstance(token, Slot) else token for token in turn.tokens[:-1]]) for turn in turns
-        ]
-        ids = pad_sequence(rows, batch_first=True).to(self.device)  # padding at the end needs no mask
+        rows = [[-1 if isinstance(t, Slot) else t for t in turn.tokens[:-1]] for turn in turns]
+        # Padding at the end needs no mask, since attention is causal.
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.device)
         embeds = model.get_input_embeddings()(ids.clamp(min=0))
-        embeds = embeds if sound is None else embeds.masked_scatter(ids[..., None] < 0, sound.to(embeds.dtype))
+        if sound is not None:
+            embeds = embeds.masked_scatter(ids[..., None] < 0, sound.to(embeds.dtype))
         b, t = torch.tensor([(b, i - 1) for b, turn in enumerate(turns) for i in turn.supervised]).T
         return model(inputs_embeds=embeds, use_cache=False).logits[b, t].float()
 
-    def step(self, heard: list[Turn], read: list[Turn], waveforms: list[Tensor], frames: list[Tensor] | None) -> None:
+    def step(self, heard: list[Turn], read: list[Turn], waveforms: list, frames: list | None) -> None:
         with torch.no_grad():
             log_p = self.logits(self.teacher, read, None).log_softmax(1)
             if frames is None:
                 padded = (F.pad(x.to(self.device), (0, 30 * RATE - len(x))) for x in waveforms)
                 mel = torch.stack([audio.log_mel(x, self.whisper.num_mel_bins).T for x in padded])
                 whole = self.whisper(mel.to(self.dtype)).last_hidden_state
-                frames = [x[: sum(self.reference.encoder.lengths(len(w)))] for x, w in zip(whole, waveforms)]
+                lengths = [sum(self.reference.encoder.lengths(len(x))) for x in waveforms]
+                frames = [x[:length] for x, length in zip(whole, lengths)]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             log_q = self.logits(self.student, heard, self.projector(frames)).log_softmax(1)
-        targets = torch.tensor([target for turn in heard for target in turn.targets], device=self.device)
-        (
-            CE * F.nll_loss(log_q, targets) + KL * F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
-        ).backward()
+        targets = torch.tensor([t for turn in heard for t in turn.targets], device=self.device)
+        ce = F.nll_loss(log_q, targets)
+        kl = F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+        (CE * ce + KL * kl).backward()
         torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def prepare(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> Iterator[tuple]:
+    def prepare(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> Iterator:
         chat = Chat(self.reference)
         if tuned:  # evenly spaced stretches of the sorted corpus
             rows = sorted(rows, key=lambda row: len(chat.turns(row)[0].tokens))
         for i in range(steps):
             batch = rows[(2 * i + 1) * (len(rows) - size) // (2 * steps) :][:size]
-            heard, read = ([chat.turns(row, text_view)[0] for row in batch] for text_view in (False, True))
+            heard = [chat.turns(row)[0] for row in batch]
+            read = [chat.turns(row, True)[0] for row in batch]
             waveforms = [self.reference.waveform(row.parts("audio")[0]["clip"]) for row in batch]
             yield heard, read, waveforms, self.reference.encoder(waveforms) if tuned else None
 
@@ -184,19 +193,18 @@ def run() -> list[dict[str, Any]]:
     blueprint = assemble(parts, 0)
     for stage in 1, 2:
         for source in CASES:
-            print(f"timing stage {stage}, {source.name}", file=sys.stderr)
-            recipe = Recipe(parts, [source], steps + 1, 1e-5, ["projector", "decoder"][:stage], pack_tokens=pack_tokens)
-            (rate, flops), peer, corpus = ours(blueprint, recipe), Peer(blueprint, recipe), source.open()
+            case = f"stage {stage}, {source.name}"
+            print(f"timing {case}", file=sys.stderr)
+            trained = ["projector", "decoder"][:stage]
+            recipe = Recipe(parts, [source], steps + 1, 1e-5, trained, pack_tokens=pack_tokens)
+            rate, flops = ours(blueprint, recipe)
+            peer, corpus = Peer(blueprint, recipe), source.open()
             size = pack_tokens // 128  # so that its steps have about as many tokens as ours
-            theirs = {
-                "the usual way": peer.rate(corpus, size, steps - 1, False),
-                "tuned": peer.rate(corpus, size, steps, True),
-            }
+            usual = peer.rate(corpus, size, steps - 1, tuned=False)
+            tuned = peer.rate(corpus, size, steps, tuned=True)
             del peer
             gc.collect()
-            for name, other in (theirs | {"floor": peak / flops}).items():
-                case = {"case": f"stage {stage}, {source.name}", "peer": name, "speedup": rate / other}
-                rows.append(
-                    case | {"headline": name == "the usual way", "examples_per_s": rate, "peer_examples_per_s": other}
-                )
+            for name, other in ("the usual way", usual), ("tuned", tuned), ("floor", peak / flops):
+                row = result(case, name, rate / other, headline=name == "the usual way")
+                rows.append(row | {"examples_per_s": rate, "peer_examples_per_s": other})
     return rows

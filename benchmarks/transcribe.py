@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks.timing import race
+from benchmarks.timing import race, result
 from examples import home
+from examples.quickstart import word_error_rate
 from generate import fuse, generate
 from model import load
 from serve import QUICKSTART
@@ -22,7 +21,6 @@ from support.formats.config import InputError
 from support.formats.conversation import transcription
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
-from support.scoring import scoring
 from support.scoring.backends import whisper
 from support.synthesis import tts
 
@@ -39,7 +37,8 @@ def sets(folder: Path, data: Path | None) -> Iterator[tuple[str, list[dict]]]:
     texts = [messages[0]["content"] for messages in home.unseen(CLIPS)]
     for i, text in enumerate(texts):
         audio.write(folder / f"{i}.flac", tts.speak(text, VOICE))
-    yield "other requests", [{"clip": Clip(folder / f"{i}.flac"), "text": text} for i, text in enumerate(texts)]
+    parts = [{"clip": Clip(folder / f"{i}.flac"), "text": text} for i, text in enumerate(texts)]
+    yield "other requests", parts
     if data:
         yield data.name, first_clips(data)
 
@@ -50,22 +49,23 @@ def run(data: Path | None = None) -> list[dict[str, Any]]:
     model, recognise, rows, heard = fuse(load(MODEL)), whisper(SMALL_ENCODER, "en"), [], {}
 
     def transcribe(name: str, parts: list[dict]) -> None:
-        clips = [Clip(part["clip"].source, part["clip"].offset, part["clip"].duration) for part in parts]  # unread
+        # A clip keeps its decoded sound, so each round gets new ones.
+        clips = [Clip(p["clip"].source, p["clip"].offset, p["clip"].duration) for p in parts]
         if name == "ours":
-            heard[name] = [reply.content for reply in generate(model, [transcription(clip, None) for clip in clips])]
+            replies = generate(model, [transcription(clip, None) for clip in clips])
+            heard[name] = [reply.content for reply in replies]
         else:
             heard[name] = recognise([clip.waveform for clip in clips])
-
-    def wer(name: str, parts: list[dict]) -> float:
-        marks = np.sum([scoring.recognition(part["text"], text)["wer"] for part, text in zip(parts, heard[name])], 0)
-        return float(marks[0] / marks[1])
 
     with tempfile.TemporaryDirectory() as folder:
         for case, whole in sets(Path(folder), data):
             for parts in whole[:1], whole:
                 calls = {name: partial(transcribe, name, parts) for name in ("ours", "peer")}
                 seconds = race(calls, rounds=ROUNDS, warmup=len(parts) == 1, patience_s=3)
-                row = {"case": f"{case}, {len(parts)} clip(s)", "peer": "Whisper", "headline": len(parts) > 1}
-                row |= {"speedup": seconds["peer"] / seconds["ours"], "clips_per_s": len(parts) / seconds["ours"]}
-                rows.append(row | {"wer": wer("ours", parts), "peer_wer": wer("peer", parts)})
+                N, texts = len(parts), [part["text"] for part in parts]
+                speedup = seconds["peer"] / seconds["ours"]
+                row = result(f"{case}, {N} clip(s)", "Whisper", speedup, headline=N > 1)
+                row["clips_per_s"] = N / seconds["ours"]
+                row["wer"] = word_error_rate(texts, heard["ours"])
+                rows.append(row | {"peer_wer": word_error_rate(texts, heard["peer"])})
     return rows

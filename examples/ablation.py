@@ -23,6 +23,7 @@ from train import train
 # (ce, kl) for the speech sources, and for text replay if there is any. The mixture is the quickstart's own recipe.
 ARMS = {"ce": ((1, 0), None), "ce-replay": ((1, 0), (2, 0)), "kl": ((0, 1), (0, 2)), "mixture": None}
 TITLES = {"ce": "CE only", "ce-replay": "CE, CE replay", "kl": "FKL only", "mixture": "CE, FKL replay"}
+CELL = "{value:.2f} [{interval[0]:.2f}, {interval[1]:.2f}]"
 
 
 def variant(recipe: Recipe, arm: str) -> Recipe:
@@ -30,11 +31,12 @@ def variant(recipe: Recipe, arm: str) -> Recipe:
         return recipe
     speech, replay = coefficients
     pairs = ((source, replay if source.name == "replay" else speech) for source in recipe.sources)
-    return replace(recipe, sources=[replace(source, ce=pair[0], kl=pair[1]) for source, pair in pairs if pair])
+    sources = [replace(source, ce=pair[0], kl=pair[1]) for source, pair in pairs if pair]
+    return replace(recipe, sources=sources)
 
 
-def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep: Path | None) -> dict[str, list]:
-    """One run's marks, row by row. They are saved, and its model is not, unless it has a place to `keep` it."""
+def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep: Path | None) -> dict:
+    """One run's marks, row by row. They are saved. Its model is deleted, or else moved to `keep`."""
     path, settings = out.with_suffix(".json"), recipe.identity() | {"human": [*map(str, human)]}
     if not path.exists():
         train(recipe, out)
@@ -44,10 +46,12 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
         if human:
             rows = (row for corpus in human for row in open_corpus(corpus, "test"))
             tables["exact"] = marks("asr", model, rows)["exact"]
+        lists = {name: table.tolist() for name, table in tables.items()}
         with replacing(path) as scratch:
-            scratch.write_text(json.dumps({"settings": settings, "marks": {k: v.tolist() for k, v in tables.items()}}))
+            scratch.write_text(json.dumps({"settings": settings, "marks": lists}))
     saved = json.loads(path.read_bytes())
-    if difference(saved["settings"], recipe, free=FREE) or saved["settings"]["human"] != settings["human"]:
+    changed = difference(saved["settings"], recipe, free=FREE)
+    if changed or saved["settings"]["human"] != settings["human"]:
         raise InputError(f"{path} was made with other settings or other --data; choose another --out")
     if keep and not keep.exists():
         (out / "model").rename(keep)
@@ -57,14 +61,16 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
 
 def summarise(runs: dict[str, list[dict]]) -> dict[str, dict]:
     """Intervals over both seeds and rows. All arms get the same draws, so each is paired with CE only."""
-    draws = {
-        arm: {name: bootstrap(name, np.array([seed[name] for seed in seeds])) for name in seeds[0]}
-        for arm, seeds in runs.items()
-    }
-    for scores in draws.values():
+    draws: dict[str, dict] = {arm: {} for arm in runs}
+    report = {}
+    for arm, seeds in runs.items():  # CE only is the first
+        scores = draws[arm]
+        for name in seeds[0]:
+            scores[name] = bootstrap(name, np.array([seed[name] for seed in seeds]))
         scores["accuracy_over_ce"] = scores["accuracy"] - draws["ce"]["accuracy"]
         scores["kl_over_ce"] = scores["kl"] / draws["ce"]["kl"]
-    return {arm: {name: estimate(x) for name, x in scores.items()} for arm, scores in draws.items()}
+        report[arm] = {name: estimate(x) for name, x in scores.items()}
+    return report
 
 
 def table(report: dict[str, dict]) -> str:
@@ -79,8 +85,7 @@ def table(report: dict[str, dict]) -> str:
     names = [name for name in columns if name in report["ce"]]
     lines = [["Stage two", *map(columns.__getitem__, names)], ["---"] * (1 + len(names))]
     for arm, scores in report.items():
-        cells = ("{value:.2f} [{interval[0]:.2f}, {interval[1]:.2f}]".format(**scores[name]) for name in names)
-        lines.append([TITLES[arm], *cells])
+        lines.append([TITLES[arm], *(CELL.format(**scores[name]) for name in names)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -92,7 +97,7 @@ def plot(report: dict[str, dict], path: Path) -> None:
     for axes, (name, label) in zip(figure.subplots(1, 2), labels.items()):
         for arm, scores in report.items():
             x, y = scores[name], scores["accuracy"]
-            bars = (np.abs(np.subtract(score["interval"], score["value"]))[:, None] for score in (y, x))
+            bars = [np.abs(np.subtract(s["interval"], s["value"]))[:, None] for s in (y, x)]
             axes.errorbar(x["value"], y["value"], *bars, fmt="o", label=TITLES[arm])
         axes.set(xlabel=label, ylabel="spoken tool calls exactly right")
     axes.legend(frameon=False)
@@ -133,7 +138,7 @@ def main(
     plot(report, out / "ablation.png")
     print(f"\n{seeds} seed(s) of {steps} steps, with 95% intervals:\n\n{table(report)}")
     if not data:
-        print("\nNo human speech was given (--data, or DATA= for make), so these scores are synthetic.")
+        print(quickstart.ONLY_SYNTHETIC)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     flags = parser.parse_args()
     try:
-        rows = [json.loads(line) for line in flags.manifest.read_text("utf-8-sig").splitlines() if line.strip()]
+        lines = flags.manifest.read_text("utf-8-sig").splitlines()
+        rows = [json.loads(line) for line in lines if line.strip()]
         kept_out = random.Random(0).sample(sorted({speaker(row) for row in rows}), 10)
     except (OSError, ValueError, LookupError) as error:
         sys.exit(f"error: {flags.manifest} must be a NeMo manifest with more than ten speakers: {error}")

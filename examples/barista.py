@@ -68,8 +68,10 @@ def schema(rng: random.Random) -> dict:
     for name in shuffled(list(NOUNS), rng):
         properties[name], noun = {"type": "string"}, rng.choice(NOUNS[name])
         if name in EXTRAS:
-            kinds, amounts = (", ".join(shuffled(values, rng)) for values in (EXTRAS[name], AMOUNTS))
-            properties[name]["description"] = rng.choice(EXTRA_TEXTS).format(noun=noun, kinds=kinds, amounts=amounts)
+            kinds = ", ".join(shuffled(EXTRAS[name], rng))
+            amounts = ", ".join(shuffled(AMOUNTS, rng))
+            text = rng.choice(EXTRA_TEXTS).format(noun=noun, kinds=kinds, amounts=amounts)
+            properties[name]["description"] = text
         else:
             properties[name]["enum"] = shuffled(CHOICES[name], rng)
             if described:
@@ -81,7 +83,10 @@ def schema(rng: random.Random) -> dict:
 
 def order(rng: random.Random) -> dict[str, str]:
     detail = rng.uniform(0.35, 0.95)  # some customers are brief, and some specify everything
-    arguments = {name: rng.choice(CHOICES[name]) for name in CHOICES if name == "coffeeDrink" or rng.random() < detail}
+    arguments = {}
+    for name, values in CHOICES.items():
+        if name == "coffeeDrink" or rng.random() < detail:
+            arguments[name] = rng.choice(values)
     for name, kinds in EXTRAS.items():
         if rng.random() < detail:
             arguments[name] = f"{rng.choice(['', '', *AMOUNTS])} {rng.choice(kinds)}".strip()
@@ -89,7 +94,8 @@ def order(rng: random.Random) -> dict[str, str]:
 
 
 def sentence(arguments: dict[str, str], rng: random.Random) -> str:
-    details = shuffled([arguments[name] for name in ("size", "roast", "numberOfShots") if name in arguments], rng)
+    named = [arguments[name] for name in ("size", "roast", "numberOfShots") if name in arguments]
+    details = shuffled(named, rng)
     afterthought = rng.choice(AFTERTHOUGHTS).format(details.pop()) if details and rng.random() < 0.12 else ""
     drink = " ".join([*details, arguments["coffeeDrink"]])
     article = rng.choice(["an" if drink[0] in "aeiou" else "a"] * 14 + ["one", "the"])
@@ -98,17 +104,17 @@ def sentence(arguments: dict[str, str], rng: random.Random) -> str:
     opening = rng.choice(QUESTIONS + STATEMENTS)
     greeting = rng.choice(GREETINGS) if rng.random() < 0.15 else ""
     ending = rng.choice(ENDINGS) if rng.random() < 0.25 else ""
-    text = " ".join(
-        f"{greeting} {opening} {article} {drink}{additions if extras else ''}{afterthought}{ending}".split()
-    )
+    text = f"{greeting} {opening} {article} {drink}{additions if extras else ''}{afterthought}{ending}"
+    text = " ".join(text.split())
     return text[0].upper() + text[1:] + ("?" if opening in QUESTIONS else ".")
 
 
 def chat(tool: dict, rng: random.Random) -> dict:
     arguments = order(rng)
-    call = {"id": "call_1", "type": "function", "function": {"name": "orderDrink", "arguments": json.dumps(arguments)}}
-    messages = [{"role": "user", "content": sentence(arguments, rng)}, {"role": "assistant", "tool_calls": [call]}]
-    return {"messages": messages, "tools": [tool]}
+    function = {"name": "orderDrink", "arguments": json.dumps(arguments)}
+    call = {"id": "call_1", "type": "function", "function": function}
+    asked = {"role": "user", "content": sentence(arguments, rng)}
+    return {"messages": [asked, {"role": "assistant", "tool_calls": [call]}], "tools": [tool]}
 
 
 def main() -> None:
@@ -122,7 +128,8 @@ def main() -> None:
     tools = [schema(rng) for _ in range(flags.schemas)]
     chats = [chat(rng.choice(tools), rng) for _ in range(flags.count)]
     trained = {row["messages"][0]["content"] for row in chats}
-    test = [row for _ in range(100) if (row := chat(schema(rng), rng))["messages"][0]["content"] not in trained]
+    drawn = [chat(schema(rng), rng) for _ in range(100)]
+    test = [row for row in drawn if row["messages"][0]["content"] not in trained]
     flags.out.mkdir(parents=True, exist_ok=True)
     for name, rows in ("chats.jsonl", chats), ("test.jsonl", test), ("tools.json", [tools[:1]]):
         (flags.out / name).write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -18,11 +18,8 @@ GENRES = ["jazz", "rock", "classical", "pop", "country", "blues"]
 
 
 def tool(name: str, **properties: str) -> dict:
-    schema = {
-        "type": "object",
-        "properties": {k: {"type": v} for k, v in properties.items()},
-        "required": [*properties],
-    }
+    typed = {key: {"type": kind} for key, kind in properties.items()}
+    schema = {"type": "object", "properties": typed, "required": [*properties]}
     return {"type": "function", "function": {"name": name, "description": "", "parameters": schema}}
 
 
@@ -103,17 +100,17 @@ def expand(grammar: str, rng: random.Random) -> str:
 
 
 def sentence(text: str) -> str:
-    asks = re.match(r"(hello, |hi, )?(what|how|who|is|will|do|can|could|why)\b", text, re.IGNORECASE)
+    asks = re.match(r"(?i)(hello, |hi, )?(what|how|who|is|will|do|can|could|why)\b", text)
     return text[0].upper() + text[1:] + ("?" if asks else ".")
 
 
 def held_out(text: str) -> bool:
-    """A sentence is no new one for a "please" or a "hey" more."""
+    """Fillers such as "please" and "hey" are ignored, so that near copies fall on the same side."""
     core = re.sub(r"\b(hey|okay|please|can you|could you|now|today)\b|\W", "", text.lower())
     return zlib.crc32(core.encode()) % 8 == 0
 
 
-def say(role: str, content: str) -> dict:
+def say(role: str, content: str | list[dict]) -> dict:
     return {"role": role, "content": content}
 
 
@@ -121,29 +118,29 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
     """A request, the call, its result, and the spoken reply to that."""
     name = rng.choice(names)
     minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
-    degrees, sky = rng.choice([rng.randint(15, 29), rng.randint(60, 79)]), rng.choice(["sunny", "cloudy", "raining"])
-    room, on, city, genre = rng.choice(ROOMS), rng.random() < 0.5, rng.choice(CITIES), rng.choice(GENRES)
-    unit, state, outside = "minute" if minutes == 1 else "minutes", "on" if on else "off", rng.randint(0, 35)
+    degrees = rng.choice([rng.randint(15, 29), rng.randint(60, 79)])
+    sky = rng.choice(["sunny", "cloudy", "raining"])
+    room, on = rng.choice(ROOMS), rng.random() < 0.5
+    city, genre = rng.choice(CITIES), rng.choice(GENRES)
+    outside = rng.randint(0, 35)
+    unit = "minute" if minutes == 1 else "minutes"
+    state = "on" if on else "off"
+    forecast = json.dumps({"sky": sky, "degrees": outside})
     arguments, result, reply = {
         "timer": ({"minutes": minutes}, "ok", f"Timer set for {minutes} {unit}."),
         "lights": ({"room": room, "on": on}, "ok", f"The {room} lights are {state}."),
         "thermostat": ({"degrees": degrees}, "ok", f"Heating set to {degrees} degrees."),
-        "weather": (
-            {"city": city},
-            json.dumps({"sky": sky, "degrees": outside}),
-            f"It's {sky} and {outside} degrees in {city}.",
-        ),
+        "weather": ({"city": city}, forecast, f"It's {sky} and {outside} degrees in {city}."),
         "music": ({"genre": genre}, "ok", f"Playing {genre}."),
     }[name]
-    slots = dict(minutes=minutes, unit=unit, degrees=degrees, room=room, on=state, city=city, genre=genre)
+    slots = arguments | {"unit": unit, "on": state}
     text = expand(rng.choice(REQUESTS[name]), rng).format(**slots)
     asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
-    text = expand("[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]", rng) + text
+    opening = "[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]"
+    text = expand(opening, rng) + text
     text += "" if "please" in text else expand("[|||||||, please| now]", rng)
-    call = {
-        "role": "assistant",
-        "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}],
-    }
+    function = {"name": name, "arguments": arguments}
+    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
     return [say("user", sentence(text)), call, say("tool", result), say("assistant", reply)]
 
 
@@ -178,7 +175,7 @@ def unseen(count: int = 32) -> list[list[dict]]:
     return [[say("user", text)] for text in [*texts][:count]]
 
 
-def chats(kind: Callable[[random.Random], list[dict]], count: int, test: bool = False) -> list[list[dict]]:
+def chats(kind: Callable, count: int, test: bool = False) -> list[list[dict]]:
     """Bare numbers are never held out, or a whole number might be."""
     rng, found = random.Random(f"{kind.__name__} {test}"), list[list[dict]]()
     while len(found) < count:

@@ -44,26 +44,28 @@ from train import train
 
 OUT = Path("runs/quickstart")
 COUNTS = {"commands": 2000, "digits": 1400, "amounts": 600, "small_talk": 200, "noises": 100, "test": 120}
+ONLY_SYNTHETIC = "\nNo human speech was given (--data, or DATA= for make), so these scores are synthetic."
 
 
 def whole_turn(text: str, rng: random.Random) -> list[str]:
     return [text]
 
 
-def voice(chats: list[list[dict]], data: Path, name: str, voices: tuple[str, ...]) -> list[list[dict]]:
+def voice(chats: list, data: Path, name: str, voices: tuple[str, ...]) -> list[list[dict]]:
     """The same chats, with the user's words as a clip. Paths start at `data`."""
     conversations = [parse({"messages": messages}, None, name) for messages in chats]
-    synthesise(conversations, data / name, Steps(whole_turn, recognise=None, voices=voices, speed=(0.75, 1.1)))
-    spoken = [json.loads(line)["messages"] for line in (data / name / "conversations.jsonl").read_bytes().splitlines()]
+    steps = Steps(whole_turn, recognise=None, voices=voices, speed=(0.75, 1.1))
+    synthesise(conversations, data / name, steps)
+    lines = (data / name / "conversations.jsonl").read_bytes().splitlines()
+    spoken = [json.loads(line)["messages"] for line in lines]
     for messages in spoken:
         messages[0]["content"][0]["path"] = f"{name}/{messages[0]['content'][0]['path']}"
     return spoken
 
 
 def no_speech(rng: np.random.Generator) -> np.ndarray:
-    return np.fft.irfft(augment.noise_spectrum(int(rng.uniform(0.3, 3) * RATE), rng)) * rng.choice(
-        [0, 0.003, 0.02, 0.1]
-    )
+    noise = np.fft.irfft(augment.noise_spectrum(int(rng.uniform(0.3, 3) * RATE), rng))
+    return noise * rng.choice([0, 0.003, 0.02, 0.1])
 
 
 def transcripts(chats: list[list[dict]]) -> list[dict]:
@@ -76,7 +78,8 @@ def dialogues(exchanges: list[list[dict]]) -> Iterable[dict]:
     rng = random.Random(0)
     rng.shuffle(exchanges)
     while exchanges:
-        messages = [m for _ in range(rng.choice([1] * 17 + [2, 2, 3])) if exchanges for m in exchanges.pop()]
+        requests = rng.choice([1] * 17 + [2, 2, 3])
+        messages = [m for _ in range(requests) if exchanges for m in exchanges.pop()]
         cut = messages[-2]["role"] == "tool" and rng.random() < 0.85
         yield {"messages": messages[:-2] if cut else messages, "tools": home.TOOLS}
 
@@ -89,7 +92,7 @@ def make_data(data: Path, scale: float) -> None:
     spoken = iter(voice(written, data, "training", training))
     commands, digits, amounts, talk = (list(islice(spoken, counts[name])) for name in kinds)
     test = voice(home.chats(home.command, counts["test"], test=True), data, "test", unheard)
-    write_rows(data / "test.jsonl", ({"messages": messages[:2], "tools": home.TOOLS} for messages in test))
+    write_rows(data / "test.jsonl", ({"messages": chat[:2], "tools": home.TOOLS} for chat in test))
     write_rows(data / "digits.jsonl", transcripts(digits))
     write_rows(data / "transcripts.jsonl", transcripts(commands + amounts + talk))
 
@@ -97,24 +100,25 @@ def make_data(data: Path, scale: float) -> None:
     (data / "noise").mkdir(exist_ok=True)
     for i in range(counts["noises"]):
         audio.write(data / f"noise/{i}.flac", no_speech(rng))
-        heard = {"role": "user", "content": [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}]}
+        heard = home.say("user", [{"type": "audio", "path": f"noise/{i}.flac", "text": ""}])
         noises.append([heard, home.say("assistant", home.NOT_HEARD)])
     typed = home.chats(home.practice, 150) + home.chats(home.small_talk, 30)
     write_rows(data / "dialogues.jsonl", dialogues(commands + talk + digits[:100] + noises + typed))
     (data / "tools.json").write_text(json.dumps(home.TOOLS, indent=1))
 
-    # What the backbone itself says to the text: the start of it, which is all that there is time for.
+    # The backbone's own replies to the text. Only their first tokens are generated, to save time.
     backbone = fuse(load(SMALL_DECODER))
 
     def answered(chats: list[list[dict]], tokens: int, tools: list[dict]) -> list[dict]:
         asked = [parse({"messages": messages[:1], "tools": tools}, data, "") for messages in chats]
-        replies = zip(chats, generate(backbone, asked, tokens, text_view=True))
-        return [{"messages": [chat[0], as_message(reply)], "tools": tools} for chat, reply in replies]
+        replies = map(as_message, generate(backbone, asked, tokens, text_view=True))
+        return [{"messages": [c[0], reply], "tools": tools} for c, reply in zip(chats, replies)]
 
     questions = home.chats(home.general, 64)
     write_rows(data / "continuation.jsonl", answered(commands[:48] + talk[:16], 6, []))
     write_rows(data / "unseen.jsonl", answered(home.unseen(), 20, []))
-    write_rows(data / "replay.jsonl", answered(questions[:48], 20, []) + answered(questions[48:], 20, home.TOOLS))
+    replay = answered(questions[:48], 20, []) + answered(questions[48:], 20, home.TOOLS)
+    write_rows(data / "replay.jsonl", replay)
 
 
 def recipe_for(kind: type, name: str, out: Path, scale: float = 1.0, usual: Path = OUT) -> Any:
@@ -126,8 +130,8 @@ def recipe_for(kind: type, name: str, out: Path, scale: float = 1.0, usual: Path
     for holder, key in product(holders, ("path", "tools", "voices", "words")):
         if path := getattr(holder, key, None):
             setattr(holder, key, path.replace(usual.as_posix(), out.as_posix(), 1))
-    sizes = {key: scaled(getattr(recipe, key), scale) for key in ("steps", "clips") if hasattr(recipe, key)}
-    return replace(recipe, **sizes)
+    sizes = [key for key in ("steps", "clips") if hasattr(recipe, key)]
+    return replace(recipe, **{key: scaled(getattr(recipe, key), scale) for key in sizes})
 
 
 def scaled(count: int, scale: float) -> int:
@@ -171,17 +175,22 @@ def prepare(out: Path, scale: float) -> None:
         print("1/5: writing dialogues and voicing them")
         make_data(out / "data", scale)
     print("2/5: aligning the projector with the decoder's words")
-    # Only a process that ends gives all its memory back.
+    # Align in a child process, so that all its memory is freed before training starts.
     with ProcessPoolExecutor(1, get_context("spawn"), leave_with_parent) as apart:
         apart.submit(align, alignment, out / "aligned").result()
     print("3/5: stage one, the projector")
     train(stage_one, out / "stage1")
 
 
-def with_clips(conversations: list[Conversation], waveforms: Iterable[np.ndarray]) -> list[Conversation]:
+def with_clips(conversations: list[Conversation], waveforms: Iterable) -> list[Conversation]:
     """The same conversations, each opening with another sound."""
-    turns = ({"role": "user", "content": [{"type": "audio", "clip": Clip(waveform)}]} for waveform in waveforms)
+    turns = (home.say("user", [{"type": "audio", "clip": Clip(sound)}]) for sound in waveforms)
     return [replace(c, messages=[turn, *c.messages[1:]]) for c, turn in zip(conversations, turns)]
+
+
+def word_error_rate(wanted: list[str], heard: list[str]) -> float:
+    wrong, words = np.sum([scoring.recognition(*pair)["wer"] for pair in zip(wanted, heard)], 0)
+    return float(wrong / words)
 
 
 def score(out: Path, human: tuple[Path, ...]) -> dict:
@@ -195,16 +204,20 @@ def score(out: Path, human: tuple[Path, ...]) -> dict:
     }
     report: dict = {"test_sentences": len(test), "tool_accuracy": {}, "human": {}, "examples": []}
     for name, waveforms in controls.items():
-        report["tool_accuracy"][name] = evaluate("tools", model, with_clips(test, waveforms))["accuracy"]
+        scores = evaluate("tools", model, with_clips(test, waveforms))
+        report["tool_accuracy"][name] = scores["accuracy"]
     noises = [question(c)[0] for c in with_clips(test[:32], (no_speech(rng) for _ in range(32)))]
-    report["calls_on_noise"] = sum(bool(reply.calls) for reply in generate(model, noises)) / len(noises)
-    retention = evaluate("retention", model, open_corpus(out / "data/unseen.jsonl"), load(SMALL_DECODER))
+    calls = sum(bool(reply.calls) for reply in generate(model, noises))
+    report["calls_on_noise"] = calls / len(noises)
+    unseen = open_corpus(out / "data/unseen.jsonl")
+    retention = evaluate("retention", model, unseen, load(SMALL_DECODER))
     report |= {"text_kl": retention["kl"], "text_agreement": retention["agreement"]}
     for path in human:
         report["human"][str(path)] = evaluate("asr", model, open_corpus(path, "test"))
     asked = [question(conversation)[0] for conversation in test[:4]]
     for part, reply in zip((c.parts("audio")[0] for c in asked), generate(model, asked)):
-        report["examples"].append({"clip": str(part["clip"].source), "said": part["text"], "reply": reply.raw})
+        example = {"clip": str(part["clip"].source), "said": part["text"], "reply": reply.raw}
+        report["examples"].append(example)
     return report
 
 
@@ -214,12 +227,13 @@ def show(report: dict, out: Path, command: str) -> None:
     for name, accuracy in report["tool_accuracy"].items():
         print(f"  {accuracy:6.1%}  {name}")
     print(f"Silence or noise alone calls a tool {report['calls_on_noise']:.0%} of the time.")
-    print(f"On unseen text prompts, KL(backbone || model) is {report['text_kl']:.3f} nats a token,", end=" ")
-    print(f"and the two pick the same token {report['text_agreement']:.0%} of the time.")
+    kl, agreement = report["text_kl"], report["text_agreement"]
+    print(f"On unseen text prompts, KL(backbone || model) is {kl:.3f} nats a token,", end=" ")
+    print(f"and the two pick the same token {agreement:.0%} of the time.")
     for path, scores in report["human"].items():
         print(f"Human speech, {path}: {scores['exact']:.1%} exact, WER {scores['wer']:.1%}")
     if not report["human"]:
-        print("No human speech was given (--data, or DATA= for make), so all of these scores are synthetic.")
+        print(ONLY_SYNTHETIC)
     for example in report["examples"]:
         print("\n{clip}\n  said:  {said}\n  model: {reply}".format(**example))
     print("\nIt can be asked things like:", *home.EXAMPLES, sep="\n  ")

@@ -54,7 +54,7 @@ class CodecConfig:
     codebook_dim: int = 256
 
 
-def continued(layer: nn.Module, x: Tensor, steps: int, past: Past, replicate: bool = False) -> Tensor:
+def with_past(layer: nn.Module, x: Tensor, steps: int, past: Past, replicate: bool = False) -> Tensor:
     """`x` with the `steps` before it in front. Before the first call there are zeros, or copies of the first step."""
     if not steps:
         return x
@@ -73,15 +73,16 @@ class Conv(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__()
         self.conv = nn.Conv1d(inputs, outputs, kernel, stride, bias=bias)
-        self.conv.weight.data = self.conv.weight.data.mT.contiguous().mT  # in memory, as `windows` lays out its rows
+        # Store the weight in the order of `windows`' rows, so that forward need not copy it.
+        self.conv.weight.data = self.conv.weight.data.mT.contiguous().mT
 
     def forward(self, x: Tensor, past: Past, replicate: bool = False) -> Tensor:
         (kernel,), (stride,) = self.conv.kernel_size, self.conv.stride
-        x = continued(self, x, kernel - stride, past, replicate)
+        x = with_past(self, x, kernel - stride, past, replicate)
         return F.linear(windows(x, kernel, stride), self.conv.weight.mT.flatten(1), self.conv.bias)
 
 
-class Spread(nn.Module):
+class ConvTranspose(nn.Module):
     """A transposed convolution: each step writes 2 * stride steps, and the later half overlaps the next one's."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, depthwise: bool = False) -> None:
@@ -92,11 +93,12 @@ class Spread(nn.Module):
 
     def forward(self, x: Tensor, past: Past) -> Tensor:
         weight = self.conv.weight.permute(2, 1, 0)  # (kernel, outputs or 1, inputs)
-        written = (
-            (x[:, :, None] * weight[:, 0]).flatten(2) if self.conv.groups > 1 else F.linear(x, weight.flatten(0, 1))
-        )
+        if self.conv.groups > 1:
+            written = (x[:, :, None] * weight[:, 0]).flatten(2)
+        else:
+            written = F.linear(x, weight.flatten(0, 1))
         early, late = written.chunk(2, -1)
-        y = (early + continued(self, late, 1, past)[:, :-1]).view(len(x), -1, self.conv.out_channels)
+        y = (early + with_past(self, late, 1, past)[:, :-1]).view(len(x), -1, self.conv.out_channels)
         return y if self.conv.bias is None else y + self.conv.bias
 
 
@@ -152,9 +154,11 @@ class Block(nn.Module):
         pairs = torch.stack([rotate(k, *tables), v]).transpose(2, 3)  # (2, B, heads, T, head_dim)
         pairs = pairs if before is None else torch.cat([before, pairs], 3)
         past[self] = start + T, pairs[:, :, :, 1 - window :]
-        age = positions[:, None] - torch.arange(start + T - pairs.shape[3], start + T, device=x.device)
+        key_positions = torch.arange(start + T - pairs.shape[3], start + T, device=x.device)
+        age = positions[:, None] - key_positions
         seen = (age >= 0) & (age < window)
-        out = F.scaled_dot_product_attention(rotate(q, *tables).transpose(1, 2), pairs[0], pairs[1], seen)
+        q = rotate(q, *tables).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, pairs[0], pairs[1], seen)
         return self.self_attn["o_proj"](out.transpose(1, 2).flatten(2))
 
 
@@ -170,7 +174,8 @@ class Codebook(nn.Module):
 
     def nearest(self, x: Tensor) -> Tensor:
         entries = self.entries()
-        return (entries.square().sum(1) - 2 * x @ entries.T).argmin(-1)  # |x - e|^2, less the constant |x|^2
+        distances = entries.square().sum(1) - 2 * x @ entries.T  # |x - e|^2 - |x|^2
+        return distances.argmin(-1)
 
     @torch.no_grad()
     def learn(self, x: Tensor) -> None:
@@ -187,9 +192,10 @@ class Codebook(nn.Module):
 class Quantizer(nn.Module):
     def __init__(self, C: int, D: int, K: int, levels: int) -> None:
         super().__init__()
-        self.input_proj, self.output_proj = nn.Conv1d(C, D, 1, bias=False), nn.Conv1d(D, C, 1, bias=False)
+        self.input_proj = nn.Conv1d(C, D, 1, bias=False)
+        self.output_proj = nn.Conv1d(D, C, 1, bias=False)
         self.codebooks = [Codebook(K, D) for _ in range(levels)]
-        self.layers = nn.ModuleList(nn.ModuleDict({"codebook": codebook}) for codebook in self.codebooks)
+        self.layers = nn.ModuleList(nn.ModuleDict({"codebook": book}) for book in self.codebooks)
 
     def forward(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(..., C) -> the nearest latents that codes can express, those codes (..., L), and the commitment loss."""
@@ -200,21 +206,22 @@ class Quantizer(nn.Module):
                 codebook.learn(residual.flatten(0, -2))
             codes.append(codebook.nearest(residual))
             residual = residual - codebook.entries(codes[-1])
-        quantized = x - residual  # the residual is a constant, so the gradient passes straight through
-        commitment = F.mse_loss(x, quantized.detach())  # which keeps the encoder near the entries
-        return F.linear(quantized, self.output_proj.weight[..., 0]), torch.stack(codes, -1), commitment
+        quantized = x - residual  # the residual is constant, so gradients pass straight through
+        commitment = F.mse_loss(x, quantized.detach())  # keeps the encoder near the entries
+        latents = F.linear(quantized, self.output_proj.weight[..., 0])
+        return latents, torch.stack(codes, -1), commitment
 
     def decode(self, codes: Tensor) -> Tensor:
-        entries = [codebook.entries(level) for codebook, level in zip(self.codebooks, codes.unbind(-1))]
+        entries = [book.entries(level) for book, level in zip(self.codebooks, codes.unbind(-1))]
         return F.linear(torch.stack(entries).sum(0), self.output_proj.weight[..., 0])
 
 
 class SplitQuantizer(nn.Module):
     def __init__(self, C: int, D: int, K: int) -> None:
         super().__init__()
-        self.semantic_residual_vector_quantizer = Quantizer(C, D, K, 1)
-        self.acoustic_residual_vector_quantizer = Quantizer(C, D, K, LEVELS - 1)
-        self.parts = self.semantic_residual_vector_quantizer, self.acoustic_residual_vector_quantizer
+        self.parts = Quantizer(C, D, K, 1), Quantizer(C, D, K, LEVELS - 1)
+        self.semantic_residual_vector_quantizer = self.parts[0]
+        self.acoustic_residual_vector_quantizer = self.parts[1]
 
     def encode(self, latents: Tensor) -> Tensor:
         return torch.cat([part(latents)[1] for part in self.parts], -1)
@@ -225,7 +232,7 @@ class SplitQuantizer(nn.Module):
 
     def entries(self) -> Tensor:
         """(L, K, D)."""
-        return torch.stack([codebook.entries() for part in self.parts for codebook in part.codebooks])
+        return torch.stack([book.entries() for part in self.parts for book in part.codebooks])
 
 
 class Codec(nn.Module):
@@ -236,13 +243,13 @@ class Codec(nn.Module):
         up: list[nn.Module | None] = [None, Conv(C, 1, 3)]
         for stride in STRIDES:
             down += [Residual(C), None, Conv(C, 2 * C, 2 * stride, stride)]
-            up = [None, Spread(2 * C, C, stride), Residual(C), *up]
+            up = [None, ConvTranspose(2 * C, C, stride), Residual(C), *up]
             C *= 2
         self.encoder = Chain(*down, None, Conv(C, D, 3))
         self.encoder_transformer = Chain(*(Block(config) for _ in range(config.num_hidden_layers)))
         self.downsample = Conv(D, D, 4, 2, bias=False)
         self.quantizer = SplitQuantizer(D, config.codebook_dim, config.codebook_size)
-        self.upsample = Spread(D, D, 2, depthwise=True)
+        self.upsample = ConvTranspose(D, D, 2, depthwise=True)
         self.decoder_transformer = Chain(*(Block(config) for _ in range(config.num_hidden_layers)))
         self.decoder = Chain(Conv(D, C, 7), *up)
 
@@ -265,8 +272,9 @@ class Codec(nn.Module):
     def encode(self, waveform: np.ndarray, past: Past | None = None) -> Tensor:
         """(N,) -> codes (T, L). Silence fills the last frame, so the pieces of a stream must be whole frames."""
         past = {} if past is None else past
-        pieces = F.pad(torch.tensor(waveform), (0, -len(waveform) % FRAME))[None].split(PIECE * FRAME, 1)
-        return torch.cat([self.quantizer.encode(self.analyse(piece, past))[0] for piece in pieces]).cpu()
+        padded = F.pad(torch.tensor(waveform), (0, -len(waveform) % FRAME))
+        latents = (self.analyse(piece, past) for piece in padded[None].split(PIECE * FRAME, 1))
+        return torch.cat([self.quantizer.encode(piece)[0] for piece in latents]).cpu()
 
     @torch.inference_mode()
     def decode(self, codes: Tensor, past: Past | None = None) -> np.ndarray:
@@ -275,17 +283,18 @@ class Codec(nn.Module):
             return np.zeros(0, np.float32)
         past = {} if past is None else past
         pieces = codes.to(self.downsample.conv.weight.device)[None].split(PIECE, 1)
-        return torch.cat([self.synthesise(self.quantizer.decode(piece), past)[0] for piece in pieces]).cpu().numpy()
+        sounds = [self.synthesise(self.quantizer.decode(piece), past)[0] for piece in pieces]
+        return torch.cat(sounds).cpu().numpy()
 
 
 def load(name: str | Path = MIMI, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Codec:
-    """Mimi, or the result of train_codec.py. The quantizer stays in float32, where near ties are told apart."""
+    """Mimi, or the result of `nanovoice train_codec`. The quantizer stays in float32, to tell near ties apart."""
     folder = weights.fetch(name)
     config = weights.read_config(folder)
-    if (config.get("model_type"), config.get("upsampling_ratios")) != ("mimi", [*reversed(STRIDES)]):
+    if config.get("model_type") != "mimi" or config.get("upsampling_ratios") != [*STRIDES[::-1]]:
         raise InputError(f"{name} is not a codec with Mimi's architecture")
     with torch.device("meta"):
-        codec = Codec(CodecConfig(**{field.name: config[field.name] for field in fields(CodecConfig)}))
+        codec = Codec(CodecConfig(**{f.name: config[f.name] for f in fields(CodecConfig)}))
     codec.to(dtype).quantizer.float()
     weights.fill(codec.to_empty(device=device).state_dict().items(), weights.open_tensors(folder))
     return codec.requires_grad_(False).eval()

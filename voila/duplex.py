@@ -23,10 +23,10 @@ from voila.model import TEMPERATURE, Codes, Frame
 from voila.sequence import VoilaChat
 from voila.speaker import Vector
 
-# Talking over someone is worse than a short wait, so the logits lean: towards <eos>, and away from <voila>.
-READINESS, PATIENCE = 2.4, 0.8
-MAX_TOKENS = 2048  # that a call remembers, if the model takes as many
-MAX_WORD_TOKENS = 24  # between two frames, after which the model has to stop: the clock does not wait for text
+# Talking over someone is worse than a short wait, so <eos> gains in the logits and <voila> loses.
+EOS_BONUS, START_PENALTY = 2.4, 0.8
+MAX_TOKENS = 2048  # in a call's context, unless the model's own limit is lower
+MAX_WORD_TOKENS = 24  # between two frames. Then the model must stop, or it would fall behind.
 
 
 @dataclass
@@ -41,10 +41,12 @@ class Call:
     def __init__(
         self, chat: VoilaChat, mimi: Codec, voice: Vector, persona: str = "", temperature: float = TEMPERATURE
     ) -> None:
-        self.model, self.marks, self.codec, self.temperature = chat.model, chat.marks, mimi, temperature
+        self.model, self.marks = chat.model, chat.marks
+        self.codec, self.temperature = mimi, temperature
         system = Conversation([{"role": "system", "content": [{"type": "text", "text": persona}]}])
         self.tokens = [*chat.opening(system, voice), self.marks.in_duplex]
-        self.opening, self.limit = len(self.tokens), min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
+        self.opening = len(self.tokens)
+        self.limit = min(MAX_TOKENS, self.model.decoder.config.max_position_embeddings)
         if self.opening > self.limit // 4:
             raise InputError(f"the persona is too long: this model leaves it {self.limit // 4} tokens")
         self.context, self.saying, self.unheard = Context(), FrameOutput(), np.zeros(0, np.float32)
@@ -55,25 +57,26 @@ class Call:
         """(N,), of any length -> an output for each frame that they complete."""
         samples = np.concatenate([self.unheard, samples])
         whole, self.unheard = np.split(samples, [len(samples) // FRAME * FRAME])
-        return (
-            [self.step(tuple(codes)) for codes in self.codec.encode(whole, self.encoder_state).tolist()]
-            if len(whole)
-            else []
-        )
+        if not len(whole):
+            return []
+        heard = self.codec.encode(whole, self.encoder_state)
+        return [self.step(tuple(codes)) for codes in heard.tolist()]
 
     def sound(self, output: FrameOutput) -> np.ndarray:
         """A frame of sound, or nothing. Each reply is a stream of its own, as it was when it was encoded."""
         if output.codes is None:
             self.decoder_state = {}
-        return self.codec.decode(torch.tensor([output.codes] if output.codes else []), self.decoder_state)
+        codes = torch.tensor([output.codes] if output.codes else [])
+        return self.codec.decode(codes, self.decoder_state)
 
     def step(self, heard: Codes) -> FrameOutput:
         """The frame that has just passed held `heard`, and whatever the model was `saying`."""
         self.tokens.append(Frame(self.saying.codes or self.marks.listen, heard))
-        self.forget()
+        self.trim_context()
         written, codes = self.decide(speaking=self.saying.codes is not None)
         self.tokens += written
-        self.saying = FrameOutput(self.model.tokenizer.decode([t for t in written if t < self.marks.system]), codes)
+        text = self.model.tokenizer.decode([t for t in written if t < self.marks.system])
+        self.saying = FrameOutput(text, codes)
         return self.saying
 
     @torch.inference_mode()
@@ -83,8 +86,8 @@ class Call:
         while len(written) < MAX_WORD_TOKENS:
             hidden = advance(model, [self.context], [[*self.tokens, *written]])
             logits = F.linear(hidden[0], model.head)
-            logits[marks.eos] += READINESS
-            logits[marks.voila] -= PATIENCE
+            logits[marks.eos] += EOS_BONUS
+            logits[marks.voila] -= START_PENALTY
             if speaking or written:
                 token = model.choose(logits, [marks.frame, marks.eos])
             else:
@@ -98,9 +101,10 @@ class Call:
             written.append(token)
         return [*written, marks.eos], None
 
-    def forget(self) -> None:
+    def trim_context(self) -> None:
         """Keep memory flat: when the context is full, drop its older half, up to the end of a reply if there is one."""
         if len(self.tokens) + MAX_WORD_TOKENS >= self.limit:
             recent = self.tokens[-self.limit // 2 :]
-            start = recent.index(self.marks.eos) + 1 if self.marks.eos in recent[: len(recent) // 2] else 0
-            self.tokens[self.opening :] = recent[start:]
+            if self.marks.eos in recent[: len(recent) // 2]:
+                recent = recent[recent.index(self.marks.eos) + 1 :]
+            self.tokens[self.opening :] = recent

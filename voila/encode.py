@@ -35,7 +35,7 @@ from voila.codec import FRAME, FRAME_SECONDS
 
 TURN_GAP = 0.4  # seconds of silence that end one of the assistant's turns
 PIECE_SECONDS = 45  # a longer call is cut into rows, each ending with the first reply after this
-REMEMBERED = 50_000  # clips; one that serves several tasks is encoded once
+CACHED_CLIPS = 50_000  # clips; one that serves several tasks is encoded once
 BANDS, COEFFICIENTS = 40, 10
 MARGIN = RATE // 10  # silence around the reading, onto which a recording's own silence can fall
 MAX_SECONDS = 120  # the table of choices grows with the square
@@ -56,8 +56,9 @@ def warp(recording: np.ndarray, reading: np.ndarray) -> np.ndarray:
     moves = np.zeros((len(recording), len(reading)), np.int8)
     for i, column in enumerate(recording):
         earlier = np.r_[np.full(3, np.inf), cost]
-        options = np.stack([earlier[3 - move : len(earlier) - move] + 0.5 * abs(move - 1) for move in range(4)])
-        moves[i], cost = options.argmin(0), options.min(0) + np.linalg.norm(reading - column, axis=1)
+        options = [earlier[3 - move :][: len(cost)] + 0.5 * abs(move - 1) for move in range(4)]
+        moves[i] = np.argmin(options, 0)
+        cost = np.min(options, 0) + np.linalg.norm(reading - column, axis=1)
     if cost[-1] == np.inf:
         raise InputError("the clip is too short to say its text")
     path = [len(reading) - 1]
@@ -73,8 +74,10 @@ def find_starts(waveform: np.ndarray, text: str, language: str = "en-us") -> lis
     reading, rate, starts = tts.espeak_timed(text, language)
     if not reading.any():
         raise InputError(f"{text!r:.60} has nothing to pronounce")
-    starts[:1] = [np.argmax(np.abs(reading) > 0.01) / rate + 0.02]  # or the silence before it would be part of it
-    path = warp(*(cepstra(np.pad(sound, MARGIN)) for sound in (waveform, audio.resample(reading, rate, RATE))))
+    # The first word starts at the first sound, or the silence before it would count as part of it.
+    starts[:1] = [np.argmax(np.abs(reading) > 0.01) / rate + 0.02]
+    reading = audio.resample(reading, rate, RATE)
+    path = warp(cepstra(np.pad(waveform, MARGIN)), cepstra(np.pad(reading, MARGIN)))
     columns = np.searchsorted(path, (np.maximum.accumulate(starts) * RATE + MARGIN) / HOP)
     return ((columns * HOP - MARGIN) / RATE).clip(0, len(waveform) / RATE).tolist()
 
@@ -82,7 +85,8 @@ def find_starts(waveform: np.ndarray, text: str, language: str = "en-us") -> lis
 def speak_timed(text: str, voice: str, pitch: float, rate: int) -> tuple[np.ndarray, list[float]]:
     """As tts.speak, with each word's start: the synthesiser's own if it reports them, and else the aligner's."""
     if voice.startswith("espeak:"):
-        waveform, own_rate, starts = tts.espeak_timed(text, voice.removeprefix("espeak:"), pitch=pitch)
+        name = voice.removeprefix("espeak:")
+        waveform, own_rate, starts = tts.espeak_timed(text, name, pitch=pitch)
         return audio.resample(waveform, own_rate, rate), starts
     waveform = tts.speak(text, voice, pitch=pitch, rate=rate)
     return waveform, find_starts(audio.resample(waveform, rate, RATE), text)
@@ -91,15 +95,15 @@ def speak_timed(text: str, voice: str, pitch: float, rate: int) -> tuple[np.ndar
 class CorpusEncoder:
     def __init__(self, name: str = codec.MIMI, language: str = "en-us") -> None:
         self.codec, self.language = codec.load(name, *hardware()), language
-        self.known: dict[Hashable, np.ndarray] = {}
+        self.cache: dict[Hashable, np.ndarray] = {}
         tune_process(hardware()[0])
 
     def codes(self, key: Hashable, sound: Callable[[], np.ndarray]) -> list[list[int]]:
-        if key not in self.known:
-            if len(self.known) == REMEMBERED:
-                self.known.clear()
-            self.known[key] = self.codec.encode(sound()).short().numpy().copy()
-        return self.known[key].tolist()
+        if key not in self.cache:
+            if len(self.cache) == CACHED_CLIPS:
+                self.cache.clear()
+            self.cache[key] = self.codec.encode(sound()).short().numpy().copy()
+        return self.cache[key].tolist()
 
     def chat(self, conversation: Conversation) -> Conversation:
         def encoded(part: dict, role: str) -> dict:
@@ -115,7 +119,9 @@ class CorpusEncoder:
             codes = self.codes(identity(clip), lambda: clip.at(codec.RATE))
             return as_part(codes, text, starts if role == "assistant" else None)
 
-        messages = [m | {"content": [encoded(part, m["role"]) for part in m["content"]]} for m in conversation.messages]
+        messages = [dict(message) for message in conversation.messages]
+        for message in messages:
+            message["content"] = [encoded(part, message["role"]) for part in message["content"]]
         return replace(conversation, messages=messages)
 
     def call(self, row: dict, folder: Path) -> Iterator[dict]:
@@ -123,21 +129,23 @@ class CorpusEncoder:
         own, user = audio.read(path, to_rate=codec.RATE, stereo=True).T
         if np.array_equal(own, user):
             raise InputError(f"{path} is mono sound in a stereo file: its two channels are the same")
-        turns, heard = read_turns(path.with_suffix(".json"), len(own) / codec.RATE), self.codec.encode(user).tolist()
-        persona = [{"role": "system", "content": expect(row["system"], str, "system")}] if row.get("system") else []
+        turns = read_turns(path.with_suffix(".json"), len(own) / codec.RATE)
+        heard = self.codec.encode(user).tolist()
+        persona = expect(row.get("system") or "", str, "system")
+        system = [{"role": "system", "content": persona}] if persona else []
         cut, replies = 0, list[dict]()
 
         def piece(end: int) -> dict:
             listened = {"role": "user", "content": [{"type": "codes", "codes": heard[cut:end]}]}
-            return {"messages": [*persona, listened, *replies], "voice": row.get("voice"), "duplex": True}
+            messages = [*system, listened, *replies]
+            return {"messages": messages, "voice": row.get("voice"), "duplex": True}
 
         for turn in turns:
             # Rounded first, or a time on a frame's edge could fall to either side of it.
-            start, end = (
-                math.floor(round(turn[0][1] / FRAME_SECONDS, 3)),
-                math.ceil(round(turn[-1][2] / FRAME_SECONDS, 3)),
-            )
-            words, starts = [word for word, _, _ in turn], [at - start * FRAME_SECONDS for _, at, _ in turn]
+            start = math.floor(round(turn[0][1] / FRAME_SECONDS, 3))
+            end = math.ceil(round(turn[-1][2] / FRAME_SECONDS, 3))
+            words = [word for word, _, _ in turn]
+            starts = [at - start * FRAME_SECONDS for _, at, _ in turn]
             sound = own[start * FRAME : max(end, start + 1) * FRAME]
             codes = self.codes(hashlib.sha256(sound.tobytes()).digest(), sound.copy)
             part = as_part(codes, " ".join(words), starts)
@@ -153,7 +161,8 @@ class CorpusEncoder:
                 conversation = None if stereo else Corpus([table])[i]
                 with located(table.where(i)):
                     if conversation:
-                        yield {"messages": self.chat(conversation).messages, "voice": table[i].get("voice")}
+                        messages = self.chat(conversation).messages
+                        yield {"messages": messages, "voice": table[i].get("voice")}
                     else:
                         yield from self.call(table[i], table.path.parent)
 
@@ -162,27 +171,23 @@ class CorpusEncoder:
         if out.is_dir() or out.resolve() in [table.path.resolve() for table in corpus.tables]:
             raise InputError(f"{out} is a folder or the corpus itself; name a new .jsonl file")
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_rows(
-            out,
-            tqdm(
-                (row | {"codec": self.codec.stamp} for row in self.rows(corpus, stereo)),
-                out.stem,
-                len(corpus),
-                mininterval=1,
-            ),
-        )
+        rows = (row | {"codec": self.codec.stamp} for row in self.rows(corpus, stereo))
+        write_rows(out, tqdm(rows, out.stem, len(corpus), mininterval=1))
 
 
 def as_part(codes: list[list[int]], text: str | None, starts: list[float] | None) -> dict:
     firsts = [round(start / FRAME_SECONDS) for start in starts or []]
     if firsts and firsts[-1] > len(codes) + 1:
         raise InputError(f"a word starts at {firsts[-1] * FRAME_SECONDS:.1f} s, after its clip has ended")
-    return {"type": "codes", "codes": codes, "text": text} | ({"first_frames": firsts} if firsts else {})
+    part = {"type": "codes", "codes": codes, "text": text}
+    return part | {"first_frames": firsts} if firsts else part
 
 
 def identity(clip: Clip) -> Hashable:
     """Equal for two mentions of the same sound, without decoding it."""
-    source = clip.source.read_bytes() if isinstance(clip.source, Path) and clip.source.is_file() else clip.source
+    source = clip.source
+    if isinstance(source, Path) and source.is_file():
+        source = source.read_bytes()
     return hashlib.sha256(bytes(source)).digest(), clip.offset, clip.duration
 
 
@@ -196,7 +201,7 @@ def read_turns(path: Path, duration: float) -> list[list[tuple[str, float, float
         for i, entry in enumerate(expect(sidecar.get("alignments"), list, "alignments")):
             match entry:
                 case [str(text), [start, end], "SPEAKER_MAIN"]:
-                    start, end = (seconds(time, f"a time in alignments[{i}]") for time in (start, end))
+                    start, end = (seconds(t, f"a time in alignments[{i}]") for t in (start, end))
                     if not (turns[-1][-1][1] if turns else 0) <= start <= end or start >= duration:
                         raise InputError(f"alignments[{i}] is out of order, or after the recording's end")
                     if text.split() and (not turns or start - turns[-1][-1][2] > TURN_GAP):
@@ -219,7 +224,7 @@ def main(corpus: Path, out: Path, /, stereo: bool = False, codec: str = codec.MI
         corpus: Any corpus. A row in which the assistant speaks may name a "voice".
         out: The .jsonl file to write.
         stereo: The rows are calls: a "path" to a stereo file, assistant left, with word times in a .json beside it.
-        codec: A Hugging Face name, or the result of train_codec.py.
+        codec: A Hugging Face name, or the result of `nanovoice train_codec`.
         language: For the aligner, as espeak names it.
     """
     CorpusEncoder(codec, language).write(corpus, out, stereo)

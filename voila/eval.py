@@ -1,8 +1,8 @@
 """Does Voila say it clearly, in the right voice, and at the right moment? (Voila, 4.2 and 4.3; the turns are ours.)
 
-Nothing of the model's judges it. Whisper writes down what it said, and a classifier that has heard only the corpus's
-own recordings says whose voice that was. Both also get those recordings through the codec, which is the best that
-any model of these codes could do.
+The judges are independent of the model. Whisper writes down what it said, and a classifier that has heard only the
+corpus's own recordings says whose voice that was. Both also get those recordings through the codec, which is the best
+that any model of these codes could do. For turn-taking, a simulated caller tries four things on a duplex call.
 """
 
 import json as jsonlib
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import eval as evaluation
-from examples import voila_data
+from support.formats import audio
 from support.formats.chat import question
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import TRANSCRIBE, Conversation
@@ -29,14 +29,17 @@ from support.formats.tool_calls import Reply
 from support.scoring import scoring
 from support.scoring.backends import Ask, Recogniser, Replies, Run, whisper
 from support.scoring.questions import text_of
+from support.synthesis import tts
 from voila import codec
-from voila.duplex import Call
+from voila.codec import FRAME, FRAME_SECONDS
+from voila.duplex import Call, FrameOutput
 from voila.sequence import script
 from voila.speak import MAX_TOKENS, Speech, VoilaPipeline, request
 from voila.speaker import BANDS, Vector, speech_columns
-from voila.turn_taking import Caller, converse
 
 FOLDS = 4
+ANSWER_WITHIN, YIELD_WITHIN = 1.0, 0.48  # seconds
+BACKCHANNELS = ["Hmm.", "Uh huh.", "Yeah.", "Yes.", "Right.", "Sure."]
 Record = dict  # what was "wanted" and "got", and its "marks", as in eval.py
 
 
@@ -87,7 +90,8 @@ def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable
         return 4 * (mel - mel.mean(1, keepdim=True))
 
     clips = [columns(waveform) for waveform in waveforms]
-    x, y = torch.cat(clips), torch.tensor(voices).repeat_interleave(torch.tensor([*map(len, clips)]))
+    x = torch.cat(clips)
+    y = torch.tensor(voices).repeat_interleave(torch.tensor([*map(len, clips)]))
     network = nn.Sequential(nn.Linear(BANDS, 256), nn.ReLU(), nn.Linear(256, max(voices) + 1))
     optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
     for batch in torch.randint(len(x), (1000, 256)):
@@ -105,18 +109,22 @@ def synthesis(
     The classifier learns from the other rows' recordings, and from those of any more `examples`.
     """
     for row in (everything := [*rows, *examples]):
-        if script(row) is None or [part["type"] for part in row.messages[-1]["content"]] != ["audio"]:
+        kinds = [part["type"] for part in row.messages[-1]["content"]]
+        if script(row) is None or kinds != ["audio"]:
             raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
     voices, mimi = [voice_of(pipeline, row) for row in everything], pipeline.codec
     clips = [row.parts("audio")[-1]["clip"] for row in everything]
-    made = [speech.heard for speech in pipeline.reply(zip((question(row)[0] for row in rows), voices))]
+    requests = [(question(row)[0], voice) for row, voice in zip(rows, voices)]
+    made = [speech.heard for speech in pipeline.reply(requests)]
     real = [Speech("", mimi.decode(mimi.encode(clip.at(codec.RATE)))).heard for clip in clips]
     records: list[Record] = []
     for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
         wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
-        records.append({"wanted": script(row), "got": got, "marks": {"wer": wer, "round_trip_wer": floor}})
+        marks = {"wer": wer, "round_trip_wer": floor}
+        records.append({"wanted": script(row), "got": got, "marks": marks})
     numbers = [[*dict.fromkeys(voices)].index(voice) for voice in voices]
-    folds = [numbers[:i].count(numbers[i]) % FOLDS for i in range(len(rows))]  # so that each has every voice
+    # Each voice's rows are dealt out in turn, so that every fold has every voice.
+    folds = [numbers[:i].count(numbers[i]) % FOLDS for i in range(len(rows))]
     for fold in {*folds} if max(numbers) and max(folds) else ():
         others = [i for i in range(len(everything)) if i >= len(rows) or folds[i] != fold]
         classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
@@ -129,12 +137,13 @@ def synthesis(
 def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
     """Most of the wanted letters were heard, and no other answer is as near: "fifty" will not do for "fifteen"."""
 
-    def errors(answer: str) -> list[float]:
-        return scoring.edits(*(" ".join(scoring.words(text).replace(" ", "")) for text in (answer, heard)))
+    def letters(text: str) -> str:
+        return " ".join(scoring.words(text).replace(" ", ""))
 
     rivals = (answer for answer in answers if scoring.words(answer) != scoring.words(wanted))
-    wrong, letters = errors(wanted)
-    return wrong <= letters / 4 and all(wrong < errors(rival)[0] for rival in rivals)
+    got = letters(heard)
+    wrong, length = scoring.edits(letters(wanted), got)
+    return wrong <= length / 4 and all(wrong < scoring.edits(letters(r), got)[0] for r in rivals)
 
 
 def answers(
@@ -153,17 +162,107 @@ def answers(
     return records
 
 
+def callers(test: bool = False) -> list[str]:
+    return [voice for voice in tts.split_voices()[test] if voice.startswith("espeak")]
+
+
+def utter(text: str, voice: str, rng: random.Random, pause: float = 0.0) -> np.ndarray:
+    """A caller's words at 16 kHz, from first sound to last, with any `pause` somewhere in their first half."""
+    speed, pitch = rng.uniform(0.8, 1.1), rng.uniform(0.85, 1.2)
+    waveform, rate, starts = tts.espeak_timed(text, voice.partition(":")[2], speed, pitch)
+    cut = round(rate * starts[rng.randint(1, len(starts) // 2)]) if pause else 0
+    waveform = np.insert(waveform, cut, np.zeros(round(pause * rate)))
+    waveform = audio.resample(waveform, rate, audio.RATE)
+    loud = np.flatnonzero(np.abs(waveform) > 0.01)
+    return waveform[loud[0] : loud[-1]]
+
+
+class Caller:
+    """Talks to a call and reacts to it, as a person would. Time is counted in frames."""
+
+    def __init__(self, call: Call, voice: str, rng: random.Random) -> None:
+        self.call, self.voice, self.rng, self.gain = call, voice, rng, rng.uniform(0.2, 1)
+        self.noise = np.random.default_rng(rng.getrandbits(32))
+        self.speaking, self.text = [False], ""  # the model: whether in each frame, and its words
+        self.sent, self.outputs = list[np.ndarray](), [FrameOutput()]
+
+    def send(self, speech: np.ndarray) -> None:
+        noise = self.noise.normal(0, 5e-4, len(speech))
+        self.sent.append((self.gain * speech + noise).astype(np.float32))
+        for output in self.call.hear(self.sent[-1]):
+            self.outputs.append(output)
+            self.speaking.append(output.codes is not None)
+            self.text += output.text
+
+    @property
+    def now(self) -> float:
+        return len(self.speaking) - 1 + len(self.call.unheard) / FRAME
+
+    def say(self, text: str, pause: float = 0.0) -> tuple[float, float]:
+        start, speech = self.now, utter(text, self.voice, self.rng, pause)
+        self.send(audio.resample(speech, audio.RATE, codec.RATE))
+        return start, self.now
+
+    def wait(self, seconds: float) -> None:
+        self.send(np.zeros(round(seconds * codec.RATE)))
+
+    def until(self, speaking: bool, since: float, patience: float) -> float | None:
+        """The seconds from `since` to the first frame in which the model is speaking, or is not."""
+        while speaking not in (later := self.speaking[int(since) + 1 :]):
+            if (self.now - since) * FRAME_SECONDS > patience:
+                return None
+            self.wait(FRAME_SECONDS)
+        return (int(since) + 1 + later.index(speaking) - since) * FRAME_SECONDS
+
+    def quiet(self, start: float, end: float) -> bool:
+        return not any(self.speaking[int(start) : int(end) + 1])
+
+    def ask(self, text: str, pause: float = 0.0) -> tuple[bool, float | None]:
+        """Wait for silence, then ask. Returns whether the model let the caller finish, and how soon it then spoke."""
+        self.until(False, self.now, 10)
+        self.wait(self.rng.uniform(0.4, 1.0))
+        self.text = ""
+        start, end = self.say(text, pause)
+        delay = self.until(True, end, ANSWER_WITHIN)
+        return self.quiet(start, end), delay if delay and delay <= ANSWER_WITHIN else None
+
+
+def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
+    """Each behaviour once, in any order. A model that is not speaking when it should be interrupted has failed."""
+    marks, rng = scoring.Marks(), caller.rng
+    for trial in rng.sample(["answers", "waits", "yields", "talks_on"], 4):
+        pause = rng.uniform(0.5, 1.0) if trial == "waits" else 0
+        patient, delay = caller.ask(requests.pop(), pause)
+        passed = patient and delay is not None
+        if trial == "answers" and patient and delay:
+            marks["latency_s"] = [delay, 1]
+        if trial in ("yields", "talks_on"):
+            caller.wait(rng.uniform(0.2, 0.6))
+            was_speaking = caller.speaking[-1]
+            start, end = caller.say(requests.pop() if trial == "yields" else rng.choice(BACKCHANNELS))
+            stop = caller.until(False, start, 10) or np.inf
+            finished = caller.text.endswith((".", "?", "!")) and stop > YIELD_WITHIN
+            gave_way = stop <= YIELD_WITHIN and caller.quiet(round(start + stop / FRAME_SECONDS), end)
+            passed = was_speaking and (gave_way if trial == "yields" else finished)
+            if trial == "yields":
+                caller.until(True, end, ANSWER_WITHIN)  # it has been asked something new
+        marks[trial] = [passed, 1]
+    return marks
+
+
 def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int) -> list[Record]:
     """The requests are the rows' own words, spoken live by espeak."""
     pairs = [(text_of(chat.messages[-1]), text_of(reply)) for chat, reply in map(question, rows)]
     # A request must be long enough to pause in, and its answer to be interrupted well before its end.
-    requests = [asked for asked, answer in pairs if len(asked.split()) >= 4 and len(answer.split()) >= 5]
+    requests = [q for q, answer in pairs if len(q.split()) >= 4 and len(answer.split()) >= 5]
     if not requests:
         raise InputError("this task needs requests of four words or more, with answers of five or more")
-    records, rng, callers = [], random.Random(0), voila_data.callers(test=True)
+    records, rng, voices = [], random.Random(0), callers(test=True)
     for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
-        call, asked = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, row)), rng.choices(requests, k=5)
-        records.append({"asked": asked, "marks": converse(Caller(call, rng.choice(callers), rng), list(asked))})
+        call = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, row))
+        asked = rng.choices(requests, k=5)
+        caller = Caller(call, rng.choice(voices), rng)
+        records.append({"asked": asked, "marks": converse(caller, list(asked))})
     return records
 
 

@@ -37,7 +37,8 @@ from voila.speaker import Library, Vector
 
 Codes = tuple[int, ...]
 VOILA = "voila"  # a saved model's model_type
-TOP_K, TEMPERATURE = 50, 0.0  # for codes. The release samples at 0.8; a small model is clearer when it does not.
+# For codes. The release samples at 0.8, but a small model speaks more clearly when greedy.
+TOP_K, TEMPERATURE = 50, 0.0
 
 
 class Marks(NamedTuple):
@@ -95,7 +96,8 @@ class Levels:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (-1, self.levels)) for x in (q, k, v))  # (F, L, heads, channels)
-        scores = (q[:, :, None] * k[:, None]).sum(-1) * q.shape[-1] ** -0.5 + self.future  # (F, L, L, heads)
+        scores = (q[:, :, None] * k[:, None]).sum(-1)  # (F, L, L, heads)
+        scores = scores * q.shape[-1] ** -0.5 + self.future
         return (scores.softmax(2).to(v.dtype)[..., None] * v[:, None]).sum(2).flatten(0, 1)
 
 
@@ -104,7 +106,8 @@ class AudioTransformer(nn.Module):
 
     def __init__(self, config: dict, D: int, K: int) -> None:
         super().__init__()
-        self.K, self.decoder = K, Decoder(DecoderConfig.from_hf(config | {"vocab_size": LEVELS * K}))
+        self.K = K
+        self.decoder = Decoder(DecoderConfig.from_hf(config | {"vocab_size": LEVELS * K}))
         self.project = nn.Linear(D, config["hidden_size"], bias=False)
 
     @property
@@ -121,7 +124,8 @@ class AudioTransformer(nn.Module):
     def sample(self, hidden: Tensor, temperature: float) -> list[Codes]:
         codes = hidden.new_empty((len(hidden), 0), dtype=torch.long)
         for head in self.heads:
-            logits, best = F.linear(self(hidden, codes)[:, -1], head).float().topk(min(TOP_K, self.K))
+            logits = F.linear(self(hidden, codes)[:, -1], head).float()
+            logits, best = logits.topk(min(TOP_K, self.K))
             if temperature:
                 best = best.gather(1, torch.multinomial((logits / temperature).softmax(1), 1))
             codes = torch.cat([codes, best[:, :1]], 1)
@@ -133,7 +137,8 @@ class VoilaModel(SpeechModel):
 
     def __init__(self, config: dict, tokenizer: Tokenizer, voices: Path) -> None:
         super().__init__(config, tokenizer)
-        self.library, self.K, D = Library(voices), config["codebook_size"], self.decoder.config.hidden_size
+        self.library = Library(voices)
+        self.K, D = config["codebook_size"], self.decoder.config.hidden_size
         self.first_code = self.decoder.config.vocab_size - 2 * LEVELS * self.K
         self.level_starts = list(range(self.first_code, self.decoder.config.vocab_size, self.K))
         self.marks = Marks(*range(self.first_code - len(Marks._fields), self.first_code))
@@ -160,12 +165,15 @@ class VoilaModel(SpeechModel):
         return own + ([*map(add, heard, token.heard)] if token.heard else own)
 
     def add_code_noise(self, ids: Tensor) -> Tensor:
-        """In training, some spoken codes give way to those of nearby frames (ours). The targets stay as they were."""
-        rng = torch.Generator().manual_seed(int(ids.sum()))  # a function of the pack, so that a run resumes exactly
-        nearby = torch.arange(len(ids))[:, None] + torch.randint(-20, 21, (len(ids), LEVELS), generator=rng)
+        """In training, replace some spoken codes by those of nearby frames (ours). The targets do not change."""
+        # The seed is a function of the pack, so that a run resumes exactly.
+        rng = torch.Generator().manual_seed(int(ids.sum()))
+        offsets = torch.randint(-20, 21, (len(ids), LEVELS), generator=rng)
+        nearby = torch.arange(len(ids))[:, None] + offsets
         own, heard = ids.chunk(2, 1)
         pair = torch.stack([own, own.gather(0, nearby.clamp(0, len(ids) - 1))])
-        swapped = (pair >= self.first_code).all(0) & (torch.rand(own.shape, generator=rng) < self.code_noise)
+        drawn = torch.rand(own.shape, generator=rng) < self.code_noise
+        swapped = drawn & (pair >= self.first_code).all(0)
         read = pair[1].where(swapped, own)
         return torch.cat([read, read.where(heard == own, heard)], 1)
 
@@ -174,7 +182,7 @@ class VoilaModel(SpeechModel):
         if self.training and self.code_noise:
             ids = self.add_code_noise(ids)
         voices = {i: token.vector for i, token in enumerate(tokens) if isinstance(token, VoiceMark)}
-        vectors = torch.tensor(list(voices.values())).view(len(voices), self.voice_projector.in_features)
+        vectors = torch.tensor(list(voices.values())).view(len(voices), self.config["voice_width"])
         return VoilaInputs(ids, torch.tensor(list(voices), dtype=torch.long), vectors)
 
     def targets(self, tokens: list[Token]) -> Tensor:
@@ -196,7 +204,8 @@ class VoilaModel(SpeechModel):
         # One more frame, of no weight, so that every rank has a gradient for the audio transformer.
         [rows] = torch.where(F.pad(targets[:, 0] == self.marks.frame, (0, 1), value=True))
         codes = F.pad(targets[:, 1:], (0, 0, 0, 1))[rows]  # (F, L)
-        states = self.audio_transformer(F.pad(hidden, (0, 0, 0, 1))[rows], codes[:, :-1]).to(hidden.dtype)
+        frame_hidden = F.pad(hidden, (0, 0, 0, 1))[rows]  # (F, D)
+        states = self.audio_transformer(frame_hidden, codes[:, :-1]).to(hidden.dtype)
         share = F.pad(weight, (0, 1))[rows] / LEVELS
         for state, head, level in zip(states.unbind(1), self.audio_transformer.heads, codes.T):
             level_loss, level_ce, _ = objective(state, head, level, share, 0 * share)
@@ -209,7 +218,8 @@ class VoilaModel(SpeechModel):
         shutil.copytree(self.library.folder, folder / "voices")
         if not Path(config["codec"]).is_dir():
             return config
-        shutil.copytree(config["codec"], folder / "codec", ignore=shutil.ignore_patterns("*.flac", "*.jsonl"))
+        samples_and_logs = shutil.ignore_patterns("*.flac", "*.jsonl")
+        shutil.copytree(config["codec"], folder / "codec", ignore=samples_and_logs)
         return config | {"codec": "./codec"}
 
 
@@ -228,6 +238,6 @@ def load(name: str | Path, precision: str = "auto") -> Any:
 
 
 def code_rows(entries: Tensor, width: int) -> Tensor:
-    """The codec's (L, K, channels) -> (L * K, width), with an RMS of 1: each level, turned in its own random way."""
+    """The codec's (L, K, channels) -> (L * K, width), with an RMS of 1: each level has its own random projection."""
     rows = (entries - entries.mean(1, keepdim=True)) @ torch.randn(LEVELS, entries.shape[2], width)
     return F.rms_norm(rows.flatten(0, 1), (width,))

@@ -27,8 +27,6 @@ from voila.codec import LEVELS
 from voila.model import Codes, Frame, VoiceMark, VoilaModel
 from voila.speaker import Vector, as_vector
 
-SIDES = "user", "assistant"
-
 
 class VoilaChat:
     def __init__(self, model: VoilaModel) -> None:
@@ -44,17 +42,20 @@ class VoilaChat:
 
     def codes(self, part: dict) -> list[Codes]:
         if part["type"] != "codes":
-            raise InputError(f"Voila trains on text and codes, not on {part['type']}; encode.py turns sound into codes")
+            raise InputError(f"Voila trains on text and codes, not on {part['type']}; run `nanovoice encode` first")
         for frame in part["codes"]:
-            if type(frame) is not list or [type(c) is int and 0 <= c < self.model.K for c in frame] != [True] * LEVELS:
+            fits = type(frame) is list and len(frame) == LEVELS
+            if not (fits and all(type(code) is int and 0 <= code < self.model.K for code in frame)):
                 raise InputError(f"a frame must be {LEVELS} codes from 0 to {self.model.K - 1}, not {frame!r:.60}")
         return list(map(tuple, part["codes"]))
 
     def interleave(self, part: dict) -> list[Token]:
         """Any frames before the first word go with it."""
-        codes, words = self.codes(part), self.words(expect(part.get("text"), str, "a spoken reply's text"))
+        codes = self.codes(part)
+        words = self.words(expect(part.get("text"), str, "a spoken reply's text"))
         firsts = expect(part.get("first_frames"), list, "first_frames")
-        if len(firsts) != len(words) or {*map(type, firsts)} != {int} or [0, *firsts] != sorted([0, *firsts]):
+        in_order = {*map(type, firsts)} == {int} and [0, *firsts] == sorted([0, *firsts])
+        if len(firsts) != len(words) or not in_order:
             raise InputError(f"first_frames must hold one frame for each of the text's {len(words)} words, in order")
         tokens: list[Token] = []
         for word, (start, end) in zip(words, pairwise([0, *firsts[1:], len(codes)])):
@@ -62,8 +63,9 @@ class VoilaChat:
         return tokens
 
     def separate(self, tokens: list[Any]) -> tuple[str, list[Codes]]:
-        """What `interleave` joined."""
-        text = self.model.tokenizer.decode([t for t in tokens if isinstance(t, int) and t < self.marks.system])
+        """The inverse of `interleave`."""
+        words = [t for t in tokens if isinstance(t, int) and t < self.marks.system]
+        text = self.model.tokenizer.decode(words)
         return text.strip(), [token.own for token in tokens if isinstance(token, Frame)]  # type: ignore[misc]
 
     def content(self, message: dict) -> list[Token]:
@@ -89,8 +91,11 @@ class VoilaChat:
         return vector
 
     def opening(self, conversation: Conversation, voice: Vector | None) -> list[Token]:
-        personas = (message for message in conversation.messages if message["role"] == "system")
-        tokens, m = [self.marks.system, *(token for persona in personas for token in self.content(persona))], self.marks
+        m = self.marks
+        tokens: list[Token] = [m.system]
+        for message in conversation.messages:
+            if message["role"] == "system":
+                tokens += self.content(message)
         if voice is None:
             return tokens
         if script(conversation) is None:
@@ -101,8 +106,11 @@ class VoilaChat:
         turn = Turn(self.opening(conversation, voice), [])
         for message in conversation.messages:
             if message["role"] == "assistant":
-                turn.tokens += [self.marks.in_audio if speaks(message) else self.marks.in_text, self.marks.voila]
-                reply = self.content(message) + [self.marks.eos] * (message.get("finish_reason") != "length")
+                kind = self.marks.in_audio if speaks(message) else self.marks.in_text
+                turn.tokens += [kind, self.marks.voila]
+                reply = self.content(message)
+                if message.get("finish_reason") != "length":
+                    reply.append(self.marks.eos)
                 if message.get("weight") != 0:
                     turn.supervised += range(len(turn.tokens), len(turn.tokens) + len(reply))
                 turn.tokens += reply
@@ -112,27 +120,27 @@ class VoilaChat:
 
     def call(self, conversation: Conversation, voice: Vector) -> Turn:
         """Everything bears loss here, because keeping quiet is a decision too."""
-        said = {role: [p for m in conversation.messages if m["role"] == role for p in m["content"]] for role in SIDES}
-        heard, own, clock = [frame for part in said["user"] for frame in self.codes(part)], list[Any](), 0
-        for part in said["assistant"]:
+        heard = [frame for part in parts_of(conversation, "user") for frame in self.codes(part)]
+        own, clock, listen = list[Any](), 0, Frame(self.marks.listen, None)
+        for part in parts_of(conversation, "assistant"):
             reply, at = self.interleave(part), part.get("at")
             if type(at) is not int or not clock <= at <= len(heard) - len(part["codes"]):
                 raise InputError(
                     'each reply of a call needs a frame "at" which it starts, after the last, and must fit'
                 )
-            own += [Frame(self.marks.listen, None)] * (at - clock) + [self.marks.voila, *reply, self.marks.eos]
+            own += [listen] * (at - clock) + [self.marks.voila, *reply, self.marks.eos]
             clock = at + len(part["codes"])
-        own += [Frame(self.marks.listen, None)] * (len(heard) - clock)
+        own += [listen] * (len(heard) - clock)
         opening, frames = [*self.opening(conversation, voice), self.marks.in_duplex], iter(heard)
-        tokens = opening + [Frame(token.own, next(frames)) if isinstance(token, Frame) else token for token in own]
+        tokens = opening + [Frame(t.own, next(frames)) if isinstance(t, Frame) else t for t in own]
         return Turn(tokens, list(range(len(opening), len(tokens))))
 
     def turns(self, conversation: Conversation) -> list[Turn]:
-        """For training, as chat.Chat.turns."""
+        """For training, like Chat.turns in support/formats/chat.py."""
         row = conversation.row or {}
         if row.get("codec") not in (None, self.model.config["codec_stamp"]):
             raise InputError(
-                f"these codes are another codec's; run encode.py with --codec {self.model.config['codec']}"
+                f"these codes are another codec's; run `nanovoice encode` with --codec {self.model.config['codec']}"
             )
         if row.get("duplex"):
             return [self.call(conversation, self.voice(row.get("voice")))]
@@ -146,12 +154,16 @@ class VoilaChat:
 
 
 def speaks(message: dict) -> bool:
-    return message["role"] == "assistant" and any(part["type"] != "text" for part in message["content"])
+    return message["role"] == "assistant" and any(p["type"] != "text" for p in message["content"])
+
+
+def parts_of(conversation: Conversation, role: str) -> list[dict]:
+    return [part for m in conversation.messages if m["role"] == role for part in m["content"]]
 
 
 def script(conversation: Conversation) -> str | None:
     """The text to read out, if that is what the last request asks for."""
-    match [message["content"] for message in conversation.messages if message["role"] == "user"]:
+    match [m["content"] for m in conversation.messages if m["role"] == "user"]:
         case [*_, [{"type": "text", "text": text}]] if text.startswith(SAY):
             return text.removeprefix(SAY)
     return None

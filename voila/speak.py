@@ -39,7 +39,7 @@ class Speech:
 
     @property
     def heard(self) -> np.ndarray:
-        """For a recogniser."""
+        """At 16 kHz and with a frame of silence on each side, for a recogniser."""
         return audio.resample(np.pad(self.waveform, codec.FRAME), codec.RATE, audio.RATE)
 
 
@@ -47,21 +47,26 @@ class Utterance:
     """One reply as it grows. `words` are those still to be read out, if the text was given."""
 
     def __init__(self, prompt: list[Token], aloud: bool, words: list[list[int]] | None) -> None:
-        self.tokens, self.start, self.aloud, self.words, self.context = prompt, len(prompt), aloud, words, Context()
+        self.tokens, self.start = prompt, len(prompt)
+        self.aloud, self.words = aloud, words
+        self.context = Context()
 
     def may_sound(self) -> bool:
-        return self.aloud and not all(
-            isinstance(token, Frame) for token in self.tokens[self.start :][-MAX_WORD_FRAMES:]
-        )
+        recent = self.tokens[self.start :][-MAX_WORD_FRAMES:]
+        return self.aloud and not all(isinstance(token, Frame) for token in recent)
 
 
 @torch.inference_mode()
 def complete(model: VoilaModel, batch: list[Utterance], temperature: float, max_tokens: int = MAX_TOKENS) -> None:
     marks, limit = model.marks, model.decoder.config.max_position_embeddings
-    while batch := [u for u in batch if u.tokens[-1] != marks.eos and len(u.tokens) < min(limit, u.start + max_tokens)]:
+
+    def unfinished(u: Utterance) -> bool:
+        return u.tokens[-1] != marks.eos and len(u.tokens) < min(limit, u.start + max_tokens)
+
+    while batch := list(filter(unfinished, batch)):
         hidden = advance(model, [u.context for u in batch], [u.tokens for u in batch])
         allowed = [[marks.eos, marks.frame] if u.may_sound() else [marks.eos] for u in batch]
-        chosen = [model.choose(row, options) for row, options in zip(F.linear(hidden, model.head), allowed)]
+        chosen = list(map(model.choose, F.linear(hidden, model.head), allowed))
         sounding = [i for i, token in enumerate(chosen) if token == marks.frame]
         frames = iter(model.audio_transformer.sample(hidden[sounding], temperature) if sounding else [])
         for utterance, token in zip(batch, chosen):
@@ -92,17 +97,20 @@ class VoilaPipeline:
 
     def begin(self, conversation: Conversation, voice: Vector | None) -> Utterance:
         with located(conversation.where):
-            prompt, text = self.chat.prompt(self.encoder.chat(conversation), voice), voice and script(conversation)
+            prompt = self.chat.prompt(self.encoder.chat(conversation), voice)
+            text = voice and script(conversation)
             if len(prompt) >= (limit := self.model.decoder.config.max_position_embeddings):
                 raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
         return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
-    def write_first(self, conversations: list[Conversation], batch: list[Utterance], max_tokens: int) -> None:
-        """Give each spoken answer that has no words yet those of a written one."""
-        unscripted = [(u, self.begin(c, None)) for c, u in zip(conversations, batch) if u.aloud and u.words is None]
-        complete(self.model, [written for _, written in unscripted], 0, max_tokens)
-        for utterance, written in unscripted:
-            utterance.words = self.chat.words(self.chat.separate(written.tokens[written.start :])[0])
+    def write_first(self, asked: list[tuple], batch: list[Utterance], max_tokens: int) -> None:
+        """Answer in text each spoken request that has no script, and make that answer its words."""
+        unscripted = [i for i, u in enumerate(batch) if u.aloud and u.words is None]
+        written = [self.begin(asked[i][0], None) for i in unscripted]
+        complete(self.model, written, 0, max_tokens)
+        for i, answer in zip(unscripted, written):
+            text, _ = self.chat.separate(answer.tokens[answer.start :])
+            batch[i].words = self.chat.words(text)
 
     def reply(
         self,
@@ -116,7 +124,7 @@ class VoilaPipeline:
         while asked := list(islice(remaining, BATCH_SIZE)):
             batch = [self.begin(*request) for request in asked]
             if not direct:
-                self.write_first([conversation for conversation, _ in asked], batch, max_tokens)
+                self.write_first(asked, batch, max_tokens)
             complete(self.model, batch, temperature, max_tokens)
             for (conversation, voice), utterance in zip(asked, batch):
                 if voice and script(conversation) and utterance.tokens[-1] != self.model.marks.eos:
@@ -126,7 +134,8 @@ class VoilaPipeline:
 
 
 def request(text: str = "", clip: Clip | None = None, persona: str = "") -> Conversation:
-    parts = [{"type": "text", "text": text}] * bool(text) + [{"type": "audio", "clip": clip, "text": None}] * bool(clip)
+    parts: list[dict] = [{"type": "text", "text": text}] if text else []
+    parts += [{"type": "audio", "clip": clip, "text": None}] if clip else []
     system = {"role": "system", "content": [{"type": "text", "text": persona}]}
     return Conversation([system, {"role": "user", "content": parts}])
 
@@ -158,15 +167,18 @@ def main(
         temperature: For the codes; 0 always takes the likeliest.
         direct: Choose each word of a spoken answer as it comes, without writing the answer first.
     """
-    if bool(say.strip()) == bool(clip or prompt) or transcribe and not clip or not 0 <= temperature <= 2:
+    one_task = bool(say.strip()) != bool(clip or prompt)
+    if not one_task or (transcribe and not clip) or not 0 <= temperature <= 2:
         raise InputError("give either --say, or a clip or a --prompt; and a --temperature from 0 to 2")
-    if (say or voice or out) and not (out and out.suffix.lower() in (".wav", ".flac") and out.parent.is_dir()):
+    writable = out and out.suffix.lower() in (".wav", ".flac") and out.parent.is_dir()
+    if (say or voice or out) and not writable:
         raise InputError("speech needs --out: a .wav or .flac file, in a folder that exists")
     if out and out.resolve() in [Path(given).resolve() for given in (clip, voice) if given]:
         raise InputError(f"--out {out} would overwrite the recording that was given")
     text = SAY + spoken.spell(say) if say else TRANSCRIBE if transcribe else spoken.spell(prompt)
     pipeline, asked = VoilaPipeline(model), request(text, Clip(clip) if clip else None, persona)
-    [speech] = pipeline.reply([(asked, pipeline.voice(voice) if out else None)], temperature, direct=direct)
+    vector = pipeline.voice(voice) if out else None
+    [speech] = pipeline.reply([(asked, vector)], temperature, direct=direct)
     print(speech.text)
     if out:
         audio.write(out, speech.waveform, codec.RATE)

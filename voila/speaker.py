@@ -28,15 +28,17 @@ from support.formats.conversation import from_json
 from support.formats.corpora import open_corpus
 
 BANDS, CHANNELS, WIDTH = 64, 128, 64
-SHORTEST_S, COLUMNS, CLIPS_EACH = 3.0, 128, 200  # of speech in a reference; of a training crop; for each speaker
+SHORTEST_S = 3.0  # of speech in a reference
+STEPS, COLUMNS, CLIPS_EACH = 1500, 128, 200  # training: steps, crop length, clips per speaker
 Vector = tuple[float, ...]
 
 
 class SpeakerEncoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        convs = nn.Conv1d(BANDS, CHANNELS, 5, 2), nn.Conv1d(CHANNELS, CHANNELS, 3, 2), nn.Conv1d(CHANNELS, CHANNELS, 3)
-        self.convs = nn.Sequential(*(layer for conv in convs for layer in (conv, nn.ReLU())))
+        self.convs = nn.Sequential()
+        for inputs, kernel, stride in (BANDS, 5, 2), (CHANNELS, 3, 2), (CHANNELS, 3, 1):
+            self.convs.extend([nn.Conv1d(inputs, CHANNELS, kernel, stride), nn.ReLU()])
         self.out = nn.Linear(2 * CHANNELS, WIDTH)
 
     def forward(self, mel: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ def speech_columns(waveform: np.ndarray) -> Tensor:
     return mel[torch.from_numpy(level > max(np.quantile(level, 0.99) * 1e-3, 1e-6))]
 
 
-def learn(corpus: Path, steps: int = 1500) -> SpeakerEncoder:
+def learn(corpus: Path, steps: int) -> SpeakerEncoder:
     """Each speaker has a direction, and a crop must be nearer to its own than to any other, by a margin."""
     clips: dict[str, list[Tensor]] = {}
     for row in open_corpus(corpus):
@@ -71,7 +73,8 @@ def learn(corpus: Path, steps: int = 1500) -> SpeakerEncoder:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps)
     for _ in trange(steps, desc="speaker encoder", mininterval=1):
         who = torch.randint(len(speech), (48,))
-        crops = torch.stack([speech[i][torch.randint(len(speech[i]) - COLUMNS, ()) :][:COLUMNS] for i in who])
+        starts = [torch.randint(len(speech[i]) - COLUMNS, ()) for i in who]
+        crops = torch.stack([speech[i][start:][:COLUMNS] for i, start in zip(who, starts)])
         cosines = encoder(crops.float()) @ F.normalize(directions).T
         F.cross_entropy(20 * (cosines - 0.2 * F.one_hot(who, len(speech))), who).backward()
         optimizer.step()
@@ -109,8 +112,9 @@ class Library:
         if source.suffix.lower() == ".json":
             with located(str(source)):
                 return as_vector(from_json(source.read_text("utf-8-sig", "replace")))
-        if len(mel := speech_columns(audio.read(source))) < SHORTEST_S * audio.RATE / audio.HOP:
-            found = f"has {len(mel) * audio.HOP / audio.RATE:.1f} s of speech" if len(mel) else "is silent"
+        mel = speech_columns(audio.read(source))
+        if (seconds := len(mel) * audio.HOP / audio.RATE) < SHORTEST_S:
+            found = f"has {seconds:.1f} s of speech" if seconds else "is silent"
             raise InputError(f"{source} {found}; a voice needs {SHORTEST_S:g} s at least, and is best with ten")
         if not (self.folder / "encoder.safetensors").exists():
             raise InputError(f"{self.folder} has no speaker encoder, so it takes only vectors, in .json files")
@@ -126,7 +130,7 @@ class Library:
         with replacing(path) as scratch:
             scratch.write_text(json.dumps(vector))
 
-    def train(self, corpus: Path, steps: int = 1500) -> None:
+    def train(self, corpus: Path, steps: int = STEPS) -> None:
         if (self.folder / "encoder.safetensors").exists() or self.names():
             raise InputError(f"{self.folder} is a library already, and a new encoder would not match its voices")
         self.folder.mkdir(parents=True, exist_ok=True)

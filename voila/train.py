@@ -32,7 +32,7 @@ SWAPPED = 0.03, 0.15, 0.15, 0.15  # the share of an augmented clip's codes, by l
 class VoilaSettings:
     """[model.voila]"""
 
-    voices: str  # the library, a folder that voila/speaker.py made
+    voices: str  # the library, a folder that `nanovoice speaker` made
     codec: str = codec.MIMI
     voice_width: int = WIDTH
     audio_layers: int = 4
@@ -57,7 +57,8 @@ class VoilaRecipe(Recipe):
     TRAINABLE = ["decoder", "audio_transformer", "voice_projector"]
 
     model: VoilaParts
-    code_noise: float = 0.0  # the share of its own past codes that the model reads wrong, as it will in use
+    # The share of its own past codes that the model reads wrong, as it will when it generates.
+    code_noise: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,33 +91,36 @@ def augment_codes(conversation: Conversation, rng: np.random.Generator) -> None:
     for message in conversation.messages:
         for part in message["content"] if message["role"] == "user" else []:
             codes = part.get("codes")
-            if codes and all(type(frame) is list and len(frame) == LEVELS for frame in codes):  # or VoilaChat refuses
-                swapped = rng.random((len(codes), LEVELS)) < SWAPPED
-                donors = np.where(swapped, rng.integers(len(codes), size=swapped.shape), np.arange(len(codes))[:, None])
-                part["codes"] = [[codes[i][level] for level, i in enumerate(frame)] for frame in donors.tolist()]
+            if not codes or any(type(frame) is not list or len(frame) != LEVELS for frame in codes):
+                continue  # VoilaChat reports a malformed frame
+            shape, own = (len(codes), LEVELS), np.arange(len(codes))[:, None]
+            donors = np.where(rng.random(shape) < SWAPPED, rng.integers(len(codes), size=shape), own)
+            part["codes"] = [[codes[i][level] for level, i in enumerate(row)] for row in donors]
 
 
 def random_backbone(sizes: dict, words: str | None) -> Blueprint:
     tokenizer = byte_tokenizer(Path(words).read_text("utf-8-sig") if words else "")
-    config = {"vocab_size": max(tokenizer.controls.values()) + 1, "tie_word_embeddings": False} | sizes
+    vocab_size = max(tokenizer.controls.values()) + 1
+    config = {"vocab_size": vocab_size, "tie_word_embeddings": False} | sizes
     model = Blueprint(released.DEFAULTS | {"text_config": config}, tokenizer, {}).on_meta()
     model.decoder = Decoder(model.decoder.config)
-    torch.nn.init.normal_(model.decoder.embed_tokens.weight)  # at 1, or the first steps would swamp the codes' rows
+    # A deviation of 1: the codes' rows get the same scale, and the first steps would swamp smaller ones.
+    torch.nn.init.normal_(model.decoder.embed_tokens.weight)
     return Blueprint(model.config, tokenizer, dict(released.named_tensors(model)))
 
 
 def voila_config(backbone: Blueprint, voila: VoilaSettings, mimi: codec.Codec) -> dict:
-    text_config, K, width = copy.deepcopy(backbone.config["text_config"]), mimi.config.codebook_size, voila.audio_width
+    text_config = copy.deepcopy(backbone.config["text_config"])
+    K, width = mimi.config.codebook_size, voila.audio_width
     text_config.pop("vision_config", None)
     text_config.get("text_config", text_config)["vocab_size"] += len(Marks._fields) + 2 * LEVELS * K
-    audio_config = {"model_type": "qwen3", "hidden_size": width, "intermediate_size": 11 * width // 4, "head_dim": 32}
-    audio_config |= {"num_attention_heads": width // 32, "num_hidden_layers": voila.audio_layers}
-    config = released.DEFAULTS | {
+    audio_config = {"model_type": "qwen3", "num_hidden_layers": voila.audio_layers}
+    audio_config |= {"hidden_size": width, "intermediate_size": 11 * width // 4}
+    audio_config |= {"num_attention_heads": width // 32, "head_dim": 32}
+    return released.DEFAULTS | {
         "model_type": VOILA,
         "text_config": text_config,
         "audio_transformer_config": audio_config,
-    }
-    return config | {
         "codec": voila.codec,
         "codec_stamp": mimi.stamp,
         "codebook_size": K,
@@ -132,11 +136,12 @@ def with_codes(decoder: str | dict, voila: VoilaSettings, seed: int) -> Blueprin
     mimi = codec.load(voila.codec)
     backbone = random_backbone(decoder, voila.words) if isinstance(decoder, dict) else open_model(decoder)
     model_class = partial(VoilaModel, voices=Path(voila.voices))
-    blueprint = Blueprint(voila_config(backbone, voila, mimi), backbone.tokenizer, backbone.tensors, model_class)
+    config = voila_config(backbone, voila, mimi)
+    blueprint = Blueprint(config, backbone.tokenizer, backbone.tensors, model_class)
     model, entries, A = blueprint.on_meta(), mimi.quantizer.entries(), voila.audio_width
     D = model.decoder.config.hidden_size
 
-    # What is new starts at the scale of the words.
+    # The new rows start at the scale of the words' rows.
     for name, _ in released.named_tensors(model):
         if name.startswith("language_model.") and name.endswith(("embed_tokens.weight", "lm_head.weight")):
             words = blueprint.tensors[name][:].float()
@@ -146,8 +151,9 @@ def with_codes(decoder: str | dict, voila: VoilaSettings, seed: int) -> Blueprin
             if name.endswith("embed_tokens.weight"):
                 model.voice_projector = torch.nn.Linear(voila.voice_width, D)
                 torch.nn.init.normal_(model.voice_projector.weight, std=float(scale))
-    model.audio_transformer = fresh = AudioTransformer(model.config["audio_transformer_config"], D, entries.shape[1])
+    fresh = AudioTransformer(config["audio_transformer_config"], D, entries.shape[1])
+    model.audio_transformer = fresh
     fresh.decoder.embed_tokens.weight.data = code_rows(entries, A)
     fresh.decoder.head.data = code_rows(entries, A) * A**-0.5
-    blueprint.tensors |= {name: tensor for name, tensor in released.named_tensors(model) if not tensor.is_meta}
+    blueprint.tensors |= {name: x for name, x in released.named_tensors(model) if not x.is_meta}
     return blueprint

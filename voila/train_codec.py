@@ -34,12 +34,12 @@ CROP_FRAMES, BATCH_SIZE, COMMITMENT = 12, 8, 0.25
 
 
 def fresh(config: CodecConfig) -> Codec:
-    """Each convolution keeps its input's loudness. With torch's own start, the biases would drown the sound."""
+    """Each convolution starts by keeping its input's scale. torch's default biases would swamp the signal."""
     codec = Codec(config)
     for conv in codec.modules():
         if isinstance(conv, nn.Conv1d | nn.ConvTranspose1d):
-            inputs = conv.in_channels // conv.groups * (2 if conv.transposed else conv.kernel_size[0])
-            nn.init.normal_(conv.weight, std=0.9 * inputs**-0.5)
+            taps = 2 if conv.transposed else conv.kernel_size[0]
+            nn.init.normal_(conv.weight, std=0.9 * (conv.in_channels // conv.groups * taps) ** -0.5)
             if conv.bias is not None:
                 nn.init.zeros_(conv.bias)
     first, last = codec.encoder.layers[0], codec.decoder.layers[-1]
@@ -50,11 +50,11 @@ def fresh(config: CodecConfig) -> Codec:
 
 def reconstruction(made: Tensor, real: Tensor) -> Tensor:
     def log_spectrum(x: Tensor, size: int) -> Tensor:
-        return (
-            torch.stft(x, size, window=torch.hann_window(size, device=x.device), return_complex=True).abs() + 0.01
-        ).log()
+        window = torch.hann_window(size, device=x.device)
+        return (torch.stft(x, size, window=window, return_complex=True).abs() + 0.01).log()
 
-    return torch.stack([F.l1_loss(log_spectrum(made, n), log_spectrum(real, n)) for n in (128, 512, 2048)]).mean()
+    losses = [F.l1_loss(log_spectrum(made, n), log_spectrum(real, n)) for n in (128, 512, 2048)]
+    return torch.stack(losses).mean()
 
 
 def draw(corpus: Corpus, rng: random.Random) -> np.ndarray:
@@ -76,9 +76,11 @@ def objective(
     """(B, N) -> the three losses, and the codes (B, T, L)."""
     real = torch.from_numpy(crops).to(to_teacher.weight.device)
     latents = codec.analyse(real, {})
-    semantic, acoustic = (part(latents) for part in codec.quantizer.parts)  # each: latents, codes, commitment
+    # Each part gives its latents, its codes and its commitment loss.
+    semantic, acoustic = (part(latents) for part in codec.quantizer.parts)
     with torch.no_grad():
-        frames = torch.stack(teacher([torch.from_numpy(audio.resample(x, RATE, audio.RATE)) for x in crops]))
+        sounds = [torch.from_numpy(audio.resample(x, RATE, audio.RATE)) for x in crops]
+        frames = torch.stack(teacher(sounds))
         wanted = frames.unflatten(1, (CROP_FRAMES, -1)).mean(2)  # 50 a second -> 12.5
         wanted = wanted - wanted.mean(0)  # what all clips share, such as the position, says nothing
     losses = {
@@ -96,6 +98,7 @@ def fit(codec: Codec, teacher: Encoder, corpus: Corpus, steps: int, log: Path) -
     trained = nn.ModuleList([codec, to_teacher]).to(device)
     optimizer, recent = torch.optim.AdamW(trained.parameters(), betas=(0.8, 0.95)), list[Tensor]()
     teacher.to(device)
+    size = codec.config.codebook_size
     with log.open("w", buffering=1) as file:
         for step in (bar := trange(1, steps + 1, mininterval=1)):
             crops = np.stack([crop(draw(corpus, rng), rng) for _ in range(BATCH_SIZE)])
@@ -106,16 +109,18 @@ def fit(codec: Codec, teacher: Encoder, corpus: Corpus, steps: int, log: Path) -
             optimizer.step()
             optimizer.zero_grad()
             recent = [*recent[-49:], codes.flatten(0, 1)]
-            use = [len(level.unique()) / codec.config.codebook_size for level in torch.cat(recent).T]
+            use = [len(level.unique()) / size for level in torch.cat(recent).T]
             figures = {name: loss.item() for name, loss in losses.items()}
             print(json.dumps({"step": step, **figures, "codebook_use": use}), file=file)
-            bar.set_postfix(figures | {"codebook use": " ".join(f"{share:.0%}" for share in use)}, refresh=False)
+            shares = " ".join(f"{share:.0%}" for share in use)
+            bar.set_postfix(figures | {"codebook use": shares}, refresh=False)
 
 
 def save(codec: Codec, folder: Path) -> None:
     weights.write(codec.state_dict().items(), folder)
-    config = {"model_type": "mimi", "upsampling_ratios": STRIDES[::-1], "format_version": FORMAT_VERSION}
-    (folder / "config.json").write_text(json.dumps(config | asdict(codec.config), indent=1))
+    config = {"model_type": "mimi", "upsampling_ratios": STRIDES[::-1]} | asdict(codec.config)
+    config["format_version"] = FORMAT_VERSION
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
 
 
 def main(corpus: Path, out: Path, /, steps: int = 1500, teacher: str = "openai/whisper-tiny") -> None:
@@ -127,7 +132,8 @@ def main(corpus: Path, out: Path, /, steps: int = 1500, teacher: str = "openai/w
         steps: Each takes eight clips of a second.
         teacher: The Whisper model that the first level learns from.
     """
-    if (out / "config.json").exists() or out.is_dir() and {*out.iterdir()} - {out / "metrics.jsonl"} or steps < 1:
+    # A run that was stopped leaves only its log, and may be started again.
+    if steps < 1 or out.is_dir() and {*out.iterdir()} - {out / "metrics.jsonl"}:
         raise InputError(f"--steps must be positive, and {out} a new or empty folder")
     clips, folder = open_corpus(corpus), weights.fetch(teacher)
     whisper = Encoder(weights.read_config(folder))

@@ -67,7 +67,7 @@ def test_an4(tmp_path, digits):
 
 
 def test_voila(tmp_path, digits):
-    nanovoice(tmp_path, "voila_quickstart", "--scale", "0.005", "--data", digits)
+    nanovoice(tmp_path, "voila_quickstart", "--scale", "0.001", "--data", digits)
     assert read_report(tmp_path / "runs/voila").keys() == {
         "asr",
         "tts",

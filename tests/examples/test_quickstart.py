@@ -14,6 +14,7 @@ from support.formats.config import read_toml
 from support.formats.conversation import parse
 from support.synthesis import tts
 from support.training.recipe import Recipe
+from voila.train import VoilaRecipe
 
 
 def test_test_sentences_and_voices_are_kept_out_of_training():
@@ -46,7 +47,8 @@ def test_the_recipes_follow_the_run_to_another_folder():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.toml")), ids=lambda path: path.name)
 def test_every_shipped_recipe_reads(path):
-    assert read_toml(Alignment if path.stem.endswith("-0") else Recipe, path).sources
+    kind = VoilaRecipe if path.stem.startswith("voila") else Alignment if path.stem.endswith("-0") else Recipe
+    assert read_toml(kind, path).sources
 
 
 def test_the_installed_command_trains_the_toy_from_any_folder(tmp_path):

@@ -130,7 +130,7 @@ def test_interleaving_round_trips_and_each_word_comes_just_before_its_own_frames
         (SAID | {"codes": [[1, 2, 3, 16]]}, {}, "from 0 to 15"),
         (SAID | {"first_frames": [0]}, {}, "each of the text's 2 words"),
         (SAID | {"first_frames": [2, 1]}, {}, "in order"),
-        ({"type": "input_audio", "input_audio": {"data": ""}}, {}, "encode.py"),
+        ({"type": "input_audio", "input_audio": {"data": ""}}, {}, "nanovoice encode"),
         (SAID, {"codec": 5}, "another codec's"),
         (SAID, {"voice": None}, 'needs a "voice"'),
         (SAID, {"voice": "cy"}, "there are: ada, bob"),

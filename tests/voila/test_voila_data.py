@@ -20,9 +20,9 @@ from voila import eval as voila_eval
 from voila.codec import FRAME
 from voila.duplex import FrameOutput
 from voila.encode import find_starts, speak_timed
+from voila.eval import Caller, converse
 from voila.speak import Speech
 from voila.speaker import Library
-from voila.turn_taking import Caller, converse
 
 TEXT = "Turn on the kitchen lights, and set a timer for twenty minutes."
 
