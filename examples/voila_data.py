@@ -24,7 +24,7 @@ from support.formats import audio
 from support.formats.conversation import SAY, TRANSCRIBE
 from support.formats.tables import write_rows
 from support.synthesis import augment, spoken
-from support.synthesis.workers import in_order
+from support.synthesis.workers import CORES, in_order
 from voila.codec import FRAME, FRAME_SECONDS, RATE
 from voila.encode import speak_timed
 from voila.eval import BACKCHANNELS, callers, utter
@@ -41,6 +41,7 @@ REFERENCE = (
 )
 ANSWER_AFTER = 0.2  # seconds after the end of a request
 YIELD_AFTER = 0.26  # seconds after the start of an interruption
+JOBS_A_WORKER = 100  # fewer would not repay the seconds that a process takes to start
 COUNTS = {"questions": 6000, "numbers": 1400, "readings": 3600, "calls": 800, "test": 120}
 
 
@@ -121,7 +122,8 @@ def call(data: Path, name: str, script: list[tuple[str, dict]], caller: str) -> 
 def each(function: Callable, data: Path, name: str, jobs: list[tuple]) -> list:
     (data / name).mkdir(parents=True, exist_ok=True)
     named = [(data, f"{name}/{i}.flac", *job) for i, job in enumerate(jobs)]
-    return list(tqdm(in_order(function, named), name, len(jobs), mininterval=1))
+    workers = min(CORES, len(jobs) // JOBS_A_WORKER + 1)
+    return list(tqdm(in_order(function, named, workers), name, len(jobs), mininterval=1))
 
 
 def chat(asked: list, answer: list, voice: str | None = None, persona: str = "") -> dict:
