@@ -300,33 +300,42 @@ class DataShard:
         return examples
 
     def choose(self, tree: Tree) -> Draw | None:
-        """Which example goes into the tree next. The pool is in order of age."""
+        """Which example goes into the tree next. The pool is in order of age.
+
+        1. A pack starts with the oldest example, so that none waits for ever.
+        2. Then comes the oldest cheap one. The others do better in a pack that has their prefix.
+        3. When the pack is nearly full, look for the set that fills it best.
+        """
         if not len(tree):
-            return next(iter(self.pool))  # the oldest, so that none waits for ever
+            return next(iter(self.pool))
         room = self.mixture.pack_tokens - len(tree)
         cheap = CHEAP * self.mixture.pack_tokens
         costs: dict[Draw, int] = {}  # of those that fit
         for draw, example in self.pool.items():
             cost = tree.cost(example.tree)
-            if not costs and cost <= cheap and room >= NEARLY_FULL * cost:
-                return draw  # the usual case: the oldest that fits will do
             if cost <= room:
                 costs[draw] = cost
+                if len(costs) == 1 and cost <= cheap and room >= NEARLY_FULL * cost:
+                    return draw  # a shortcut: rule 2 picks this one, whatever the rest cost
         if not costs:
             return None
-        # An expensive example does better to wait for a pack that has its prefix.
         oldest = next(iter(costs))
         draw = next((draw for draw in costs if costs[draw] <= cheap), oldest)
         return draw if room >= NEARLY_FULL * costs[draw] else best_fit(costs, room)
 
 
 def best_fit(costs: dict[Draw, int], room: int) -> Draw:
-    """Find the set of examples that leaves the least room (a subset sum). Returns its oldest."""
-    oldest: dict[int, Draw] = {}  # each total that some set reaches -> that set's oldest example
+    """Find the set of examples that leaves the least room (a subset sum), and return its oldest.
+
+    With costs 5, 4 and 3 and room for 7, the totals are 5, 4, 3 and 4 + 3. So the 4 goes in next.
+    """
+    first_of: dict[int, Draw] = {}  # each total that some set reaches -> that set's oldest example
     for draw, cost in costs.items():
-        grown = {total + cost: first for total, first in oldest.items() if total + cost <= room}
-        oldest = {cost: draw} | grown | oldest  # on a tie the rightmost wins: the older set
-    return oldest[max(oldest)]
+        for total, first in list(first_of.items()):  # add this example to every earlier set
+            if total + cost <= room:
+                first_of.setdefault(total + cost, first)
+        first_of.setdefault(cost, draw)  # or start a set with it
+    return first_of[max(first_of)]
 
 
 @dataclass

@@ -86,8 +86,9 @@ def tables(records: list[dict]) -> dict[str, np.ndarray]:
     found = {}
     for name in dict.fromkeys(name for record in records for name in record["marks"]):
         known = [record["marks"][name] for record in records if name in record["marks"]]
-        # A row that could not be read gets the mean size. To a measurement it adds nothing.
-        unknown = np.mean(known, axis=0) * (name not in scoring.MEASUREMENTS)  # (K,)
+        unknown = np.mean(known, axis=0)  # (K,): a row that could not be read gets the mean size
+        if name in scoring.MEASUREMENTS:  # such as latency, where nothing is right or wrong
+            unknown = np.zeros_like(unknown)
         table = np.array([record["marks"].get(name, unknown) for record in records], float)
         if name in scoring.ERROR_RATES:
             table[failed, 0] = table[failed, 1]  # every word is an error

@@ -9,6 +9,7 @@ whole idea, and `SpeechModel.embed` is where it happens. Gemma 4's images enter 
 
 There is no batch axis. Tokens lie end to end, and a *layout* says which of them see one another.
 The modules keep their checkpoints' parameter names. The file ends with loading and saving.
+In every file, "(ours)" marks what the paper does not have.
 
 Shapes: F spectrogram columns, M mel bands, S frames, C encoder width, A audio tokens, T tokens,
 N supervised rows, D decoder width, V vocabulary, H query heads, G key and value heads, E channels
@@ -173,7 +174,8 @@ class Attention(nn.Module):
         self.o_proj = linear(H * E, D)
         self.q_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
-        self.v_norm = RMSNorm(E, config.eps, False) if config.sandwich else nn.Identity()
+        v_norm = RMSNorm(E, config.eps, elementwise_affine=False)
+        self.v_norm = v_norm if config.sandwich else nn.Identity()  # `sandwich` is Gemma 4's way
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         k = self.k_proj(x)
@@ -279,8 +281,9 @@ class Decoder(nn.Module):
         return self.norm(x)
 
 
-# The splice. In Python, a sequence is a list of tokens, and a token is a text id or a `Slot`: one
-# audio token's share of a clip. `SpeechModel.inputs` turns such a list into tensors:
+# The splice. In Python, a sequence is a list of tokens, and a token is a text id or a
+# `Slot(media, place, size)`: audio token number `place` of the `size` that the clip `media` fills.
+# `SpeechModel.inputs` turns such a list into tensors:
 #
 #     tokens         Say  :   a0  a1  a2  ?       a0, a1 and a2 are the slots of clip a
 #     ids            31   9   0   0   0   14
@@ -314,7 +317,7 @@ class View(NamedTuple):
     inputs: Inputs
     positions: Tensor  # (T,)
     ends: Tensor  # (T,)
-    rows: Tensor  # (N,): the rows that predict a supervised token
+    predictors: Tensor  # (N,): for each supervised token, the row that predicts it
 
 
 def find_media(tokens: list[Token], kind: type, read: Callable[[Any], Tensor]) -> Media:
@@ -322,13 +325,13 @@ def find_media(tokens: list[Token], kind: type, read: Callable[[Any], Tensor]) -
     data, places, rows = [], [], []
     first_row: dict[Clip | Picture, int] = {}
     total_rows = 0
-    for place, token in enumerate(tokens):
+    for position, token in enumerate(tokens):
         if isinstance(token, Slot) and isinstance(token.media, kind):
             if token.media not in first_row:
                 data.append(read(token.media))
                 first_row[token.media] = total_rows
                 total_rows += token.size
-            places.append(place)
+            places.append(position)
             rows.append(first_row[token.media] + token.place)
     return Media(data, torch.tensor(places, dtype=torch.long), torch.tensor(rows, dtype=torch.long))
 
@@ -407,10 +410,10 @@ class SpeechModel(nn.Module):
 
     def forward(self, view: View) -> Tensor:
         """Training: (N, D), the hidden rows that predict the view's supervised tokens."""
-        inputs, positions, ends, rows = to_device(view, self.device)
+        inputs, positions, ends, predictors = to_device(view, self.device)
         layout = Packed(positions, ends, inputs.image_marks())
         hidden = self.decoder(self.embed(inputs), layout)  # (T, D)
-        return hidden[rows]
+        return hidden[predictors]
 
     def loss(self, objective: Callable, hidden: Tensor, targets: Tensor, **terms: Any) -> Any:
         """Apply a function of losses.py to this model's head. `terms` are its other arguments."""
@@ -489,14 +492,15 @@ def assemble(parts: Parts, seed: int) -> Blueprint:
         if model.sees:
             model.vision = Vision(parts.decoder)
     model.projector = model.new_projector()
-    drawn = {name: x for name, x in released.named_tensors(model) if not x.is_meta}
-    blueprint.tensors |= drawn
+    blueprint.tensors |= {name: x for name, x in released.named_tensors(model) if not x.is_meta}
 
     # Scale the projector's output like a word's embedding, so the decoder takes it for one (ours).
+    # `model` is scratch now: it gets a sample of the table, to embed words as the decoder will.
     table = blueprint.tensors[released.name_of(model, "decoder.embed_tokens.weight")]
-    model.decoder.embed_tokens = nn.Embedding.from_pretrained(table[:4096].float())  # a sample
+    model.decoder.embed_tokens = nn.Embedding.from_pretrained(table[:4096].float())
     words = model.decoder.embed(torch.arange(model.decoder.embed_tokens.num_embeddings))
-    drawn["multi_modal_projector.ln_post.weight"].fill_(words.square().mean().sqrt())
+    gain = blueprint.tensors[released.name_of(model, "projector.ln_post.weight")]
+    gain.fill_(words.square().mean().sqrt())  # the last norm's gain is the RMS of its output
     return blueprint
 
 

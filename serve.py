@@ -163,7 +163,7 @@ class Draft:
         tools, must_call = offered(settings.tools, settings.tool_choice)
         # The turn is in the prompt as audio, which the model encodes. It needs no transcript.
         self.job.prompt = await fit_prompt(engine, items, settings, self.forgotten)
-        self.job.tokens = engine.call_prefix(tools, must_call)
+        self.job.tokens = engine.call_prefix(tools, must_call)  # a reply's forced start, if any
         aloud, start = settings.modality == "audio", 0
         # The engine decodes all sessions' jobs in one batch, and yields the reply as it grows.
         # Calls are parsed out even with no tools on offer, so that a stray one is never spoken.
@@ -171,7 +171,8 @@ class Draft:
             async for reply, finished in replies:
                 text = reply.content
                 while (end := clause_end(text, start, finished) if aloud else len(text)) > start:
-                    await self.clauses.join()  # stay one clause ahead: others need the cores too
+                    # Wait until `deliver` takes the last clause: an unsent draft makes only one.
+                    await self.clauses.join()
                     clause = text[start:end]
                     sound = await self.pipeline.speak(clause, settings) if aloud else b""
                     self.clauses.put_nowait((clause, sound))
@@ -187,7 +188,11 @@ HOLD_S = 2.0  # how long a response waits for the rest of its tools' results
 
 
 class Session(BaseSession):
-    """One caller's conversation. Their sound arrives at `hear`, and `emit` sends them an event."""
+    """One caller's conversation.
+
+    `BaseSession` reads the socket's events, and passes sound to `hear`, settings to `update` and
+    the rest to `handle`. Its `emit` sends the caller an event.
+    """
 
     def __init__(self, pipeline: "Pipeline", send: Send) -> None:
         self.pipeline, engine = pipeline, pipeline.engine

@@ -12,6 +12,9 @@ on a rank of its own, it reads batch k + 1 while the student trains on batch k.
 Messages pass only between steps, one at a time. NCCL can deadlock if a rank has two groups busy
 at once, and during a step the student's own group is busy with FSDP.
 
+A `Cluster` is a process's place among the others. Its `pairs` map each rank that this one talks
+to onto a process group of just those two. Without teacher ranks there are none.
+
 Shapes: M distilled rows of a pack, D the teacher's width, V vocabulary.
 """
 
@@ -56,7 +59,7 @@ class LocalTeacher:
 
     def rows(self, view: View) -> Tensor:
         # Skip empty views, except under FSDP: every rank must join each layer's all-gather.
-        if len(view.rows) or self.sharded:
+        if len(view.predictors) or self.sharded:
             return read(self.model, view)
         return torch.empty(0, self.head.shape[1], device=self.model.device)
 
@@ -66,7 +69,7 @@ class RemoteTeacher:
 
     def __init__(self, blueprint: Blueprint, cluster: Cluster) -> None:
         self.cluster = cluster
-        [(self.rank, self.group)] = cluster.pairs.items()  # a process group of just these two
+        [(self.rank, self.group)] = cluster.pairs.items()  # a student has one teacher
         # Of the teacher's weights, the student loads only the head, to turn rows into logits.
         model = blueprint.on_meta()
         self.head = torch.empty_like(model.decoder.head, dtype=cluster.dtype, device=cluster.device)
@@ -76,12 +79,12 @@ class RemoteTeacher:
     def submit(self, views: list[View]) -> Wait:
         """Send the views, and return while the teacher reads them."""
         dist.send_object_list([views], self.rank, self.group, self.cluster.device)
-        return cache(lambda: self.receive([len(view.rows) for view in views]))
+        return cache(lambda: self.receive([len(view.predictors) for view in views]))
 
     def receive(self, counts: list[int]) -> list[Tensor]:
         stopping = torch.empty(1, dtype=torch.long, device=self.cluster.device)
         dist.recv(stopping, self.rank, self.group)
-        if stopping:
+        if stopping:  # the teacher has had SIGTERM, so the students should save and stop
             self.cluster.stopping = True
         # NCCL does not say what it delivers: the shape and the dtype must be the sender's.
         rows = self.head.new_empty(sum(counts), self.head.shape[1])

@@ -82,7 +82,7 @@ class Student:
         self.recipe = recipe
         self.cluster = cluster
         model = blueprint.on_meta()
-        recipe.set_trainable(model, cluster.dtype)  # what learns is fp32, and the rest is frozen
+        recipe.set_trainable(model, cluster.dtype)  # fp32 if it learns, else this dtype
         if cluster.compiles:
             parallel.compile_layers(model.decoder, recipe.pack_tokens)
         if recipe.activation_checkpointing:

@@ -81,7 +81,7 @@ def test_sources_are_drawn_by_weight_and_packs_are_full(toy):
             == pack.kl_weight.nonzero()[:, 0].tolist()
             == (pack.sources == 2).nonzero()[:, 0].tolist()
         )
-        assert len(pack.text_view.rows) == len(pack.distilled)
+        assert len(pack.text_view.predictors) == len(pack.distilled)
 
 
 def contents(batch):

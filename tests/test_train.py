@@ -250,7 +250,7 @@ def test_tensorboard_shows_what_the_log_does(tmp_path):
 
 
 def test_activation_checkpointing_runs_each_layer_twice(tmp_path):
-    from decoder import Attention
+    from model import Attention
 
     calls = {False: [], True: []}
     for on, seen in calls.items():

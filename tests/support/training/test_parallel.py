@@ -202,7 +202,7 @@ def test_a_rank_with_only_text_keeps_step_with_one_that_has_audio(alone, two, th
     stream = batches(SPARSE.mixture(model), model, {}, 0, 1)
     steps = [next(stream).packs for _ in range(SPARSE.steps)]
     assert {True, False} in [{bool(pack.audio_view.inputs.clips.data) for pack in packs} for packs in steps]
-    assert any(not len(pack.text_view.rows) for packs in steps for pack in packs)  # nothing to ask of the teacher
+    assert any(not len(pack.text_view.predictors) for packs in steps for pack in packs)  # nothing to ask of the teacher
     for out in two / "text-only-rank", three / "2+1-text-only-rank":
         assert_same_run(out, alone("text-only-rank"))
 
@@ -330,7 +330,7 @@ def test_the_recorded_calls_obey_nccl(two, three, nodes):
         (lambda calls, i: calls[i]["sizes"].clear(), "sizes differ"),
         (lambda calls, i: calls[i].update(op="send"), "operations differ"),
         (lambda calls, i: calls[i].update(tag=1), "neither"),
-        (lambda calls, i: calls.insert(i + 1, calls[0]), "busy"),
+        (lambda calls, i: calls.insert(i + 1, next(c for c in calls if c["op"] == "allreduce")), "busy"),
         (lambda calls, i: calls.pop(i), "deadlock|differ"),
     ],
 )
