@@ -138,8 +138,9 @@ class Chunked(torch.autograd.Function):
         chunks = even_slices(N, GPU_CHUNK_ROWS if hidden.is_cuda else CPU_CHUNK_ROWS)
         tiles = even_slices(V, V if hidden.is_cuda else CPU_TILE_WORDS)
 
-        # Summing chunks in bfloat16 would add a rounding error with each of them.
-        grad_dtype = a.dtype if len(chunks) > 1 else head.dtype
+        # The head's gradient is kept in float32, unless it is a single chunk's in bfloat16. A sum
+        # in bfloat16 would round at every chunk, and float16 would underflow before a loss scaler.
+        grad_dtype = head.dtype if head.dtype == torch.bfloat16 and len(chunks) == 1 else a.dtype
         grad_hidden = a.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         grad_head = a.new_empty(head.shape, dtype=grad_dtype) if ctx.needs_input_grad[1] else None
         if hidden.is_cuda:  # a CPU does better to cast each tile as it enters the cache
@@ -170,8 +171,10 @@ class Chunked(torch.autograd.Function):
         return (a * ce + b * kl).sum(), terms
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # create_graph=True: autograd would take our gradients, which have no graph, for constants.
+        if torch.is_grad_enabled():
+            raise RuntimeError("mixture_loss cannot take create_graph=True: use plain_mixture_loss")
         grads = ctx.saved_tensors
         if upstream != 1:  # it is usually 1, which saves a pass over the head's gradient
             grads = [None if grad is None else grad * upstream for grad in grads]

@@ -198,6 +198,18 @@ def test_half_precision_rows_meet_a_head_of_either_precision(path, dtype, head_d
 
 
 @on_fused_paths
+@pytest.mark.parametrize("chunk", [3, 7])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("scale", [2.0**24, 2.0**-20], ids=["underflow", "overflow"])
+def test_a_float16_gradient_is_rounded_only_after_the_loss_is_scaled(path, scale, dtype, chunk):
+    """Before the scale, these gradients lie outside float16's range, which is 6e-8 to 65,504."""
+    x = in_dtype(problem(scale=0.5), torch.bfloat16)
+    x = replace(x, hidden=x.hidden.to(dtype), head=x.head.half())
+    got = evaluate(path, replace(x, a=x.a / scale, b=x.b / scale), upstream=scale, chunk=chunk)
+    assert all(error(*grads) < 2e-2 for grads in zip(got[3:], oracle(x)[3:]))
+
+
+@on_fused_paths
 def test_autocast_does_not_lower_the_precision(path):
     with torch.autocast("cuda" if path == "cuda" else "cpu", torch.bfloat16):
         got = evaluate(path, problem())
@@ -332,6 +344,27 @@ def test_more_rows_need_no_more_room_for_logits(path):
 def test_a_wrong_argument_is_named(path, change, message):
     with pytest.raises(ValueError, match=message):
         evaluate(path, replace(problem("bkc"), **change))
+
+
+SECOND_ORDER = {
+    "gradient penalty": lambda f, x: torch.autograd.grad(f(x.requires_grad_()), x, create_graph=True),
+    "Hessian": torch.autograd.functional.hessian,  # It reads a gradient with no graph as a Hessian of zero.
+    "Hessian times a vector": lambda f, x: torch.autograd.functional.hvp(f, x, x),
+}
+
+
+@on_fused_paths
+@pytest.mark.parametrize("of", [0, 1], ids=["hidden", "head"])
+@pytest.mark.parametrize("use", SECOND_ORDER)
+def test_a_second_derivative_is_refused_and_the_plain_loss_is_named(path, of, use):
+    args = arguments(path, problem())
+    with running(path) as loss_of, pytest.raises(RuntimeError, match="plain_mixture_loss"):
+        SECOND_ORDER[use](lambda x: loss_of(*args[:of], x.tanh(), *args[of + 1 :])[0], args[of].detach())
+
+
+def test_the_plain_loss_has_the_right_second_derivatives():
+    hidden, head, *rest = arguments("plain", in_dtype(problem(V=7, softcap=2.5), torch.float64))
+    assert torch.autograd.gradgradcheck(lambda *x: losses.plain_mixture_loss(*x, *rest)[0], (hidden, head))
 
 
 @on_every_path

@@ -21,6 +21,7 @@ softcap = bugs.test_the_softcap_applies_to_both_models_far_past_the_cap
 chunks = bugs.test_each_chunk_gets_its_own_labels_with_an_uneven_mask_and_a_ragged_end
 upstream = bugs.test_each_row_keeps_its_own_weight_under_a_scaled_upstream_gradient
 rounding = bugs.test_the_error_in_bfloat16_does_not_grow_with_the_number_of_chunks
+scaler = bugs.test_a_float16_gradient_is_rounded_only_after_the_loss_is_scaled
 shift = lesson.test_shifting_a_row_of_logits_changes_nothing
 no_rows = bugs.test_with_no_supervised_row_the_loss_is_zero_and_still_reaches_every_parameter
 linearity = lesson.test_the_loss_is_linear_in_the_weights
@@ -45,7 +46,8 @@ WRAPPER = {
     "last chunk overwrites": ("add=rows.start > 0", "add=False", chunks),
     "last tile overwrites": ("add=words.start > 0", "add=False", chunks),
     "upstream ignored": ("grad * upstream", "grad", upstream),
-    "chunks summed in bfloat16": ("if len(chunks) > 1", "if False", rounding),
+    "chunks summed in bfloat16": (" and len(chunks) == 1", "", rounding),
+    "rounded to float16 early": ("head.dtype == torch.bfloat16 and ", "", scaler, 2.0**24, torch.float16, 7),
     "peak not subtracted": ("z.amax(1, keepdim=True)", "0 * z[:, :1]", shift),
     "KL left out of the scale": ("(a[rows] + b[rows]) / z_sum", "a[rows] / z_sum", definition),
     "negative weights dropped": ("(kl_weight != 0).nonzero", "(kl_weight > 0).nonzero", linearity),
