@@ -228,6 +228,7 @@ class Mixture:
     pack_tokens: int = 1024
     packs_per_step: int = 1
     augment: Callable[[Conversation, np.random.Generator], None] = augment_clips
+    max_seconds: float | None = None  # of an example's sound: no more is worth decoding
 
     def __post_init__(self) -> None:
         self.corpora = [source.open() for source in self.sources]
@@ -236,8 +237,10 @@ class Mixture:
         corpus = self.corpora[source]
         epoch, index = divmod(draw, len(corpus))
         conversation = corpus[shuffled(index, len(corpus), key=f"{self.seed} {source} {epoch}")]
-        if self.sources[source].augment:
-            with located(conversation.where):  # an error will name the row's file and line
+        with located(conversation.where):  # an error will name the row's file and line
+            if self.max_seconds:
+                conversation.read_clips(self.max_seconds, "too long for pack_tokens")
+            if self.sources[source].augment:
                 self.augment(conversation, np.random.default_rng([self.seed, source, draw]))
         return conversation
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -10,6 +11,7 @@ import plainly
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import ROOT
 
 import data
 from data import DataShard, Example, Mixture, Source, Tree, batches, make_example, make_pack
@@ -21,6 +23,7 @@ from support.formats.corpora import open_corpus
 from support.formats.sampling import shuffled
 from support.formats.toy import ToyCorpus, beeps
 from support.synthesis.augment import augment
+from support.training.recipe import read_recipe
 
 SOURCES = [Source("a", "toy:transcripts", 3), Source("b", "toy:calls"), Source("c", "toy:chats", 2, 0, 1, True)]
 
@@ -146,6 +149,14 @@ def test_a_bad_example_is_named_by_its_line(toy, corpus, path, text, cause):
     mixture = mixture_of(toy, [Source("a", str(corpus(path, text)), kl=1)], 100, 1)
     with pytest.raises(InputError, match=f"chats.jsonl, line 2: .*{cause}"):
         DataShard(mixture, 0).next_examples()
+
+
+def test_a_clip_too_long_for_a_pack_is_refused_when_it_is_drawn(toy, tmp_path):
+    audio.write(tmp_path / "a.flac", np.zeros(200 * audio.RATE))
+    (tmp_path / "a.jsonl").write_text('{"audio": "a.flac", "text": "one"}')
+    recipe = replace(read_recipe(ROOT / "recipes/toy.toml"), sources=[Source("a", str(tmp_path))])
+    with pytest.raises(InputError, match="line 1: the sound lasts over 101 s, too long for pack_tokens"):
+        recipe.mixture(toy).conversation(0, 0)
 
 
 def test_a_tiny_corpus_still_makes_packs(toy, tmp_path):

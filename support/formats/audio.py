@@ -3,17 +3,18 @@
 A waveform is float32, mono, 16,000 samples a second. The file libraries are imported where they are
 used, so that a model also runs on a machine without them.
 
-Shapes: N samples, F spectrogram columns, M mel bands.
+Shapes: N samples, C channels, F spectrogram columns, M mel bands.
 """
 
 import functools
 import io
 import math
-from collections.abc import Generator
-from contextlib import closing
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -27,7 +28,12 @@ HOP = RATE * 10 // 1000  # and there is one every 10 ms
 MAX_SECONDS = 3600
 # FFmpeg also knows playlists, which open other files and URLs. Only these containers hold nothing but sound.
 CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,nistsphere"
-Blocks = Generator[tuple[np.ndarray, int], None, None]  # (N, channels) samples, and their rate
+SOUND_SUFFIX = r"\.(?i:wav|flac|mp3|ogg|oga|opus|m4a|mp4|aac|webm|aiff?|caf|au|sph)\b"
+Decoded = tuple[np.ndarray, int]  # (N, C) samples, and their rate
+
+
+class TooLong(InputError):
+    """A clip is longer than its caller allows."""
 
 
 @dataclass(eq=False)
@@ -38,6 +44,7 @@ class Clip:
     offset: float = 0.0
     duration: float | None = None
     max_seconds: float = MAX_SECONDS  # a small file can unpack to hours, so decoding stops here
+    listed_seconds: float = 0.0  # how long a manifest says that the whole file is
 
     @functools.cached_property
     def waveform(self) -> np.ndarray:
@@ -46,7 +53,7 @@ class Clip:
     def at(self, rate: int) -> np.ndarray:
         if isinstance(self.source, np.ndarray):
             return resample(self.source.astype(np.float32, copy=False), RATE, rate)
-        return read(self.source, self.offset, self.duration, self.max_seconds, rate)
+        return read(self.source, self.offset, self.duration, self.max_seconds, rate, listed_seconds=self.listed_seconds)
 
 
 def read(
@@ -56,82 +63,186 @@ def read(
     max_seconds: float = MAX_SECONDS,
     to_rate: int = RATE,
     stereo: bool = False,
+    listed_seconds: float = 0.0,
 ) -> np.ndarray:
     """Decode `duration` seconds from `offset` on, whatever the format and rate: (N,), or with `stereo` (N, 2)."""
     name = str(source) if isinstance(source, Path) else "the audio"
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{name} not found")
-    pieces, rate, count = [], RATE, 0
-    with closing(decode(source, offset, name)) as blocks:
-        for block, rate in blocks:
-            pieces.append(block.astype(np.float32) if stereo else block.mean(1, dtype=np.float32))
-            count += len(block)
-            if count > min(math.inf if duration is None else duration, max_seconds) * rate:
-                break
-    seconds = min(count / rate, math.inf if duration is None else duration)
-    if seconds > max_seconds:
-        raise InputError(f"{name} is longer than {max_seconds:g} s; cut it into shorter clips")
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        samples, rate = Decoder(file, name, offset, math.inf if duration is None else duration, max_seconds).samples()
+    seconds = len(samples) / rate
     if not seconds:
         raise InputError(f"{name} holds no sound" + (f" after {offset:g} s" if offset else ""))
-    if duration is not None and seconds < duration - 0.5:  # more than rounding explains
-        raise InputError(f"{name} ends at {offset + seconds:.2f} s, before offset + duration = {offset + duration:g} s")
-    if stereo and (channels := {piece.shape[1] for piece in pieces} - {2}):
-        raise InputError(f"{name} has {min(channels)} channel(s), and must be stereo, with one speaker on each side")
-    samples = np.concatenate(pieces)[: round(seconds * rate)]
-    if not (np.abs(samples) <= 2**31).all():
+    if seconds < (duration or listed_seconds) - 0.5:  # more than rounding explains
+        end = offset + (duration or listed_seconds)
+        raise InputError(f"{name} ends at {offset + seconds:.2f} s, but by its row's duration it runs to {end:g} s")
+    if stereo and samples.shape[1] != 2:
+        raise InputError(f"{name} has {samples.shape[1]} channel(s), and must be stereo, with one speaker on each side")
+    if not -(2**31) <= samples.min() <= samples.max() <= 2**31:
         raise InputError(f"{name} is corrupt: some samples are not finite, or are far too large")
+    samples = samples if stereo else to_mono(samples)
     waveform = resample(samples, rate, to_rate)
     return waveform if len(waveform) else np.zeros_like(samples[:1])
 
 
-def decode(source: Path | bytes, offset: float, name: str) -> Blocks:
+def to_mono(samples: np.ndarray) -> np.ndarray:
+    """(N, C) -> (N,): the mean. A channel that was wired backwards cancels the others, and then the loudest is used."""
+    if samples.shape[1] == 1:
+        return samples[:, 0]
+    total = sum(samples.T[1:], samples.T[0])
+    powers = [channel.var() for channel in samples.T]
+    if total.var() < sum(powers) / 4:  # the powers of unrelated channels would add up
+        return samples[:, np.argmax(powers)].copy()
+    return total / samples.shape[1]
+
+
+@dataclass
+class Decoder:
+    """One reading of a stretch of a file. soundfile is several times faster; FFmpeg reads more, and survives damage."""
+
+    file: BinaryIO
+    name: str
+    offset: float
+    duration: float  # infinite, for all the rest
+    max_seconds: float
+    expected: float = 0.0  # the file's length in seconds, by soundfile
+
+    def check_length(self, seconds_left: float) -> None:
+        if min(seconds_left, self.duration) > self.max_seconds:
+            raise TooLong(f"{self.name} is longer than {self.max_seconds:g} s; cut it into shorter clips")
+
+    def check_whole(self, end: float, stated: float) -> None:
+        """Half a file must not pass with its whole transcript. A stretch that lies before the cut is sound."""
+        if falls_short(end, min(stated, self.offset + self.duration)):
+            raise InputError(f"{self.name} is cut short: it ends at {end:.2f} s, and its header says {stated:.2f} s")
+
+    def check_last_page(self) -> None:
+        """Ogg states no length. But each page states its own, in a table of bytes, and a cut leaves half a page."""
+        size = self.file.seek(0, io.SEEK_END)
+        self.file.seek(max(0, size - 2**16))  # no page is longer
+        page = self.file.read().rpartition(b"OggS\0")[2]  # 21 more bytes of header, the table's size, the table
+        table_size = sum(page[21:22])
+        if len(page) < 22 + table_size + sum(page[22 : 22 + table_size]):
+            raise InputError(f"{self.name} is cut short: it ends in the middle of an Ogg page")
+
+    def samples(self) -> Decoded:
+        if self.file.read(4) == b"OggS" and self.duration == math.inf:
+            self.check_last_page()
+        return self.with_soundfile() or self.with_ffmpeg()
+
+    def with_soundfile(self) -> Decoded | None:
+        """None, unless the samples are sure to be right."""
+        import soundfile
+
+        self.file.seek(0)
+        with suppress(soundfile.LibsndfileError), soundfile.SoundFile(self.file) as sound:
+            rate, log = sound.samplerate, sound.extra_info
+            seconds = self.expected = sound.frames / rate
+            # Both libraries shorten a WAV's length to fit the file; only the log keeps the header's. A WAV that was
+            # written to a pipe has a huge number there, which means nothing.
+            if sizes := re.search(
+                r"^(?:data|riff|  Riff size) : (\d{1,9}) \(should be ([1-9]\d*)\)", log, re.MULTILINE
+            ):
+                self.check_whole(seconds, seconds * int(sizes[1]) / int(sizes[2]))
+
+            lossy = sound.format in ("MP3", "OGG")
+            if not (sound.format in ("WAV", "WAVEX", "FLAC") or lossy and not self.offset):  # lossy seeks are inexact
+                return None
+            if not 0 < sound.frames < 2**36 or "hole" in log:  # it does not know its length, or has lost a page
+                return None
+            if re.search(rf"Block Align +: {4 * sound.channels}\s+Bit Width +: 24", log):  # 24 bits in 4 bytes
+                return None
+            wanted = max(0, min(seconds - self.offset, self.duration))
+            if sound.format == "MP3" and wanted > self.max_seconds:  # its length may be a guess from the first packet
+                return None
+            self.check_length(wanted)
+            if self.offset:
+                sound.seek(min(round(self.offset * rate), sound.frames))
+            samples = sound.read(round(wanted * rate), "float32", always_2d=True)  # at once: MP3 clicks between reads
+            # libsndfile stops at the length that it expects, which is too soon for joined files and for some MP3s.
+            stopped_early = lossy and wanted < self.duration and len(self.file.read(256)) == 256  # a tag takes 128
+            if not (falls_short(len(samples) / rate, wanted) or stopped_early):
+                return samples, rate
+        return None
+
+    def with_ffmpeg(self) -> Decoded:
+        import av
+
+        self.file.seek(0)
+        try:
+            with av.open(self.file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as media:
+                if not media.streams.audio:
+                    raise InputError(f"{self.name} has no sound track")
+                return self.gather(media)
+        except (av.FFmpegError, OSError) as error:
+            raise InputError(f"{self.name} is empty, corrupt or not audio ({error.strerror})") from None
+
+    def gather(self, media: Any) -> Decoded:
+        stated = self.stated_seconds(media)
+        self.check_length(stated - self.offset)
+        if self.offset >= (stated or math.inf) or self.offset > 2**31:
+            return np.zeros((0, 1), np.float32), RATE
+        if seek := self.offset > 1:  # land early: lossy decoders need a run-up
+            media.seek(round((self.offset - 1) * 1e6))  # in microseconds
+        blocks, rate, start, end, count = [], RATE, 0.0, 0.0, 0
+        for block, rate, time in sound_blocks(media):
+            if not blocks and seek:
+                start = time
+            blocks.append(block)
+            count += len(block)
+            end = max(start + count / rate, time + len(block) / rate)  # the clock runs on over lost packets
+            self.check_length(start + count / rate - self.offset)
+            if start + count / rate > self.offset + self.duration:
+                break
+        self.check_whole(end, stated)
+        if (lost := end - start - count / rate) > max(0.3, (end - start) / 4):
+            raise InputError(f"{self.name} is corrupt: {lost:.2f} s of it cannot be decoded")
+        samples = np.concatenate(blocks or [np.zeros((0, 1), np.float32)])
+        samples = samples[max(0, round((self.offset - start) * rate)) :]
+        return samples[: round(min(self.duration * rate, len(samples)))], rate
+
+    def stated_seconds(self, media: Any) -> float:
+        """The length in the file's header, or 0. Where there is none, FFmpeg offers a guess from the file's size."""
+        stream, kind = media.streams.audio[0], media.format.name
+        if kind == "mp3":  # only the encoder's own header gives a start, and it gives the length too
+            return self.expected if stream.start_time else 0
+        if "matroska" in kind:  # its one length is that of its longest track
+            return (media.duration or 0) / 1e6 if len(media.streams) == 1 and not stream.duration else 0
+        return 0 if kind in ("aac", "caf", "wav", "w64") else float((stream.duration or 0) * stream.time_base)
+
+
+def falls_short(seconds: float, expected: float) -> bool:
+    """By more than a packet or two."""
+    return seconds < expected - min(0.3, expected / 5)
+
+
+def sound_blocks(media: Any) -> Iterator[tuple[np.ndarray, int, float]]:
+    """Each packet's (N, C) samples, their rate and their time. A bad packet is skipped, as a player skips it."""
     import av
-    import soundfile
 
-    try:
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-            decoder = decode_big_endian if file.read(4) == b"RIFX" else decode_any
-            file.seek(0)
-            yield from decoder(file, offset)
-    except (av.FFmpegError, soundfile.LibsndfileError, OSError, ValueError, OverflowError) as error:
-        cause = getattr(error, "strerror", None) or getattr(error, "error_string", error)
-        raise InputError(f"{name} is empty, corrupt or not audio ({cause})") from None
-
-
-def decode_any(file: BinaryIO, offset: float) -> Blocks:
-    import av
-
-    with av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container:
-        if not container.streams.audio:
-            raise ValueError("it has no sound track")
-        stream, to_float, skip = container.streams.audio[0], av.AudioResampler(format="flt"), None
-        if seek := offset > 1:  # land early: lossy decoders need a run-up
-            container.seek(int((offset - 1) * av.time_base))
-        # Now and then FFmpeg's FLAC parser hands over a piece of the last frame again, with no time. It is not sound.
-        packets = (p for p in container.demux(stream) if p.pts is not None or container.format.name != "flac")
-        frames = ((packet, frame) for packet in packets for frame in packet.decode())
-        for packet, frame in frames:
-            if skip is None:
-                landed = (frame.time or 0) - (stream.start_time or 0) * (stream.time_base or 0) if seek else 0
-                skip = round((offset - landed) * frame.sample_rate)
+    stream, first, converters = media.streams.audio[0], None, {}
+    origin = float((stream.start_time or 0) * stream.time_base)
+    for packet in media.demux(stream):
+        if packet.pts is None and media.format.name == "flac":
+            continue  # now and then FFmpeg's parser hands over a piece of the last frame again
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            continue
+        for frame in frames:
+            first = first or frame
+            form = (frame.format.name, frame.layout.name, frame.sample_rate)  # joined files may differ in these
+            if form not in converters:
+                converters[form] = av.AudioResampler("flt", first.layout, first.sample_rate)
             if stream.codec_context.name == "pcm_f24le":
                 # FFmpeg takes 24-bit integers in 4 bytes for floats. Windows puts them at the top, ALSA at the bottom.
                 integers = np.frombuffer(bytes(packet), "<i4", frame.samples * frame.layout.nb_channels)
-                samples = (integers << 8 if (integers & 0xFF).any() else integers) / 2**31
+                pieces = [(integers << 8 if (integers & 0xFF).any() else integers).astype(np.float32) / 2**31]
             else:
-                samples = np.concatenate([piece.to_ndarray() for piece in to_float.resample(frame)], axis=1)
-            yield samples.reshape(frame.samples, -1)[skip:], frame.sample_rate
-            skip = max(skip - frame.samples, 0)
-
-
-def decode_big_endian(file: BinaryIO, offset: float) -> Blocks:
-    """The one kind of WAV that FFmpeg refuses."""
-    import soundfile
-
-    with soundfile.SoundFile(file) as sound:
-        sound.seek(min(round(offset * sound.samplerate), sound.frames))
-        for block in sound.blocks(2**14, always_2d=True):
-            yield block, sound.samplerate
+                pieces = [piece.to_ndarray() for piece in converters[form].resample(frame)]
+            for piece in pieces:
+                yield piece.reshape(-1, first.layout.nb_channels), first.sample_rate, (frame.time or 0) - origin
 
 
 def write(path: Path, waveform: np.ndarray, rate: int = RATE) -> None:

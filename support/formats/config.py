@@ -6,6 +6,7 @@ Each dataclass lives beside the code that reads it. This file only knows how to 
 import dataclasses
 import difflib
 import os
+import re
 import sys
 import tomllib
 import zlib
@@ -17,6 +18,9 @@ from typing import Any, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[2]
+MAX_RECIPE_CHARACTERS, MAX_DEPTH = 1_000_000, 64
+TOO_DEEP = f"the values are nested more than {MAX_DEPTH} deep"
+DOTTED_STEP = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""  # the .b of the key a.b
 
 
 class InputError(ValueError):
@@ -39,9 +43,34 @@ def read_table(path: Path) -> dict:
     """An installed nanovoice also finds its own recipes/ from any folder."""
     path = ROOT / path if not path.exists() and (ROOT / path).exists() else path
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_RECIPE_CHARACTERS + 1)
+        if len(text) > MAX_RECIPE_CHARACTERS:
+            raise InputError(f"a recipe may have {MAX_RECIPE_CHARACTERS:,} characters at most")
+        if re.search(f"(?:{DOTTED_STEP}){{{MAX_DEPTH}}}", text):  # tomllib would take quadratic time and memory
+            raise RecursionError
+        return shallow(tomllib.loads(text))
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
     except ValueError as error:  # not UTF-8, or not TOML
         raise InputError(f"{path}: {error}") from None
+
+
+def levels(parsed: Any) -> Iterator[list]:
+    """The keys and values of parsed JSON or TOML, one depth at a time, so that no nesting overflows the stack."""
+    level = [parsed]
+    for _ in range(MAX_DEPTH + 1):
+        yield level
+        if not (holders := [value for value in level if isinstance(value, dict | list)]):
+            return
+        level = [item for outer in holders for item in ([*outer, *outer.values()] if type(outer) is dict else outer)]
+    raise InputError(TOO_DEEP)
+
+
+def shallow(parsed: T) -> T:
+    """Return `parsed`, unless it is nested too deep."""
+    list(levels(parsed))
+    return parsed
 
 
 def read_toml(kind: type[T], path: Path) -> T:

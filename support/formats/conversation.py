@@ -18,12 +18,13 @@ import io
 import json
 import math
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from support.formats.audio import MAX_SECONDS, Clip
-from support.formats.config import InputError, located
+from support.formats.audio import MAX_SECONDS, RATE, Clip, TooLong
+from support.formats.config import InputError, located, shallow
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 TRANSCRIBE, SAY = "Transcribe: ", "Say: "
 ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
-MAX_PIXELS, MAX_JSON_DEPTH = 50_000_000, 64
+MAX_PIXELS = 50_000_000
 
 
 @dataclass(eq=False)
@@ -70,6 +71,17 @@ class Conversation:
     def parts(self, kind: str) -> list[dict]:
         return [part for message in self.messages for part in message["content"] if part["type"] == kind]
 
+    def read_clips(self, max_seconds: float, reason: str) -> None:
+        """Decode the clips now, and give up as soon as they are known to last too long together."""
+        left = max_seconds
+        for clip in (part["clip"] for part in self.parts("audio")):
+            clip.max_seconds = left
+            with suppress(TooLong):
+                left -= len(clip.waveform) / RATE
+                if left >= 0:
+                    continue
+            raise InputError(f"the sound lasts over {max_seconds:.0f} s, {reason}; cut it up")
+
 
 def transcription(clip: Clip, text: str | None) -> Conversation:
     return speech_task(TRANSCRIBE, clip, text, text)
@@ -105,7 +117,10 @@ def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dic
     role = ROLES.get(expect(expect(message, dict, "a message").get("role"), str, "role").strip().lower())
     if role is None:
         raise InputError(f"role must be system, user, assistant or tool, not {reprlib.repr(message['role'])}")
-    content = message.get("content")
+    content = message.get("refusal") or message.get("content")
+    for key in ("audio", "audios", "image", "images"):
+        if role == "user" and message.get(key):
+            raise InputError(f"{key} beside content is not read; make each file a part of the content")
     if role == "tool" and not isinstance(content, str) and not is_parts(content):
         content = json.dumps(content, ensure_ascii=False)  # a result that was left as data
     if content is None and role == "assistant" or content == "":
@@ -122,7 +137,7 @@ def parse_message(message: Any, earlier: list[dict], folder: Path | None) -> dic
         if calls := message.get("tool_calls") or (message.get("function_call") and [message["function_call"]]):
             calls = expect(calls, list, "tool_calls", encoded=True)
             parsed["tool_calls"] = [parse_call(call, f"call_{len(earlier)}_{i}") for i, call in enumerate(calls)]
-        if message.get("weight") == 0:
+        if 0 in (message.get("weight"), message.get("loss"), message.get("train")):  # OpenAI, ms-swift, Axolotl
             parsed["weight"] = 0
         if message.get("finish_reason") == "length":
             parsed["finish_reason"] = "length"
@@ -171,6 +186,8 @@ def word_starts(value: Any, text: str | None) -> list[float]:
 def stretch(source: Path | bytes, row: dict) -> Clip:
     """Without an offset, a duration only describes the file, often rounded down: it must not cut the last word."""
     if row.get("offset") in (None, ""):
+        with suppress(InputError):  # it serves only as a check, so a duration such as "0:03" does no harm
+            return Clip(source, listed_seconds=seconds(row.get("duration"), "duration"))
         return Clip(source)
     duration = None if row.get("duration") in (None, "") else seconds(row["duration"], "duration")
     return Clip(source, seconds(row["offset"], "offset"), duration)
@@ -247,15 +264,6 @@ def expect(value: Any, kind: type, name: str, encoded: bool = False) -> Any:
     if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
         raise InputError(f"{name} holds half of a surrogate pair, which is not text")
     return value
-
-
-def shallow(parsed: Any) -> Any:
-    level = [parsed]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        if not (holders := [value for value in level if isinstance(value, dict | list)]):
-            return parsed
-        level = [value for outer in holders for value in (outer.values() if isinstance(outer, dict) else outer)]
-    raise InputError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep")
 
 
 def from_json(text: str, **options: Any) -> Any:

@@ -20,12 +20,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
+from support.formats.audio import SOUND_SUFFIX
 from support.formats.config import InputError, replacing
-from support.formats.conversation import expect, from_json
+from support.formats.conversation import expect, from_json, parse_tool
 
 SMALL_BYTES = 2**21  # a file up to this size needs no cache
+MAX_ROW_BYTES = 2**26  # room for half an hour of sound in base64
+UNREADABLE = "(unreadable)"  # in place of the split of a row that cannot be read
 ENTRY = struct.Struct("<3q")
 Extent = tuple[int, int, int]  # a row's first byte, the byte after its last, and its line
 
@@ -54,14 +58,21 @@ def read_bytes(path: Path, start: int, end: int) -> bytes:
         return file.read(end - start)
 
 
-def lines(path: Path) -> Iterator[Extent]:
+def raw_lines(path: Path) -> Iterator[str]:
     # Latin-1 has one character for each byte, so lengths are offsets, and every kind of line ending is found.
     with path.open(encoding="latin-1", newline="") as file:
-        end = 0
-        for number, line in enumerate(file, 1):
-            end += len(line)
-            if line.strip(" \t\r\n\xef\xbb\xbf"):  # a byte order mark alone is no row
-                yield end - len(line), end, number
+        for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES), ""), 1):
+            if len(line) == MAX_ROW_BYTES:
+                raise InputError(f"{path}, line {number}: a row must be under {MAX_ROW_BYTES >> 20} MB")
+            yield line
+
+
+def lines(path: Path) -> Iterator[Extent]:
+    end = 0
+    for number, line in enumerate(raw_lines(path), 1):
+        end += len(line)
+        if line.strip(" \t\r\n\xef\xbb\xbf"):  # a byte order mark alone is no row
+            yield end - len(line), end, number
 
 
 def objects(path: Path) -> Iterator[Extent]:
@@ -82,23 +93,34 @@ def objects(path: Path) -> Iterator[Extent]:
 
 def records(path: Path, delimiter: str) -> Iterator[Extent]:
     """The rows of a CSV file, in which a quoted cell may run over several lines."""
-    with path.open(encoding="latin-1", newline="") as file:
-        ahead, behind = itertools.tee(file)
-        reader, start, line = csv.reader(ahead, delimiter=delimiter), 0, 0
-        try:
-            for cells in reader:
-                end = start + sum(map(len, itertools.islice(behind, reader.line_num - line)))
-                if any(map(str.strip, cells)):
-                    yield start, end, line + 1
-                start, line = end, reader.line_num
-        except csv.Error as error:
-            raise InputError(f"{path}, line {line + 1}: {error}; is a quotation mark left open?") from None
+    dialect: dict = {"delimiter": delimiter, "skipinitialspace": True}
+    ahead, behind = itertools.tee(raw_lines(path))
+    reader, start, line = csv.reader(ahead, **dialect), 0, 0
+    try:
+        for cells in reader:
+            written = list(itertools.islice(behind, reader.line_num - line))
+            if len(written) > 1:
+                # A stray quotation mark swallows rows up to the next one. Then either the quoting is not
+                # strictly right, or the cell holds the other rows' files.
+                next(csv.reader(written, strict=True, **dialect))
+                if any(re.search(rf"[\r\n].*{SOUND_SUFFIX}", cell) for cell in cells):
+                    raise csv.Error(f"a cell runs on to line {reader.line_num}, over other rows")
+            end = start + sum(map(len, written))
+            if any(map(str.strip, cells)):
+                yield start, end, line + 1
+            start, line = end, reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line + 1}: {error}; is a quotation mark left open?") from None
+
+
+def split_column(names: Iterable[str]) -> str | None:
+    return next((name for name in names if name.lower() == "split"), None)
 
 
 class Lines:
-    """Each row's text."""
+    """Each row's text. A subclass says what the text means."""
 
-    def __init__(self, path: Path, scan: Callable[[Path], Iterator[Extent]] = lines, name: str = "index") -> None:
+    def __init__(self, path: Path, scan: Callable[[Path], Iterator[Extent]] = lines) -> None:
         def write(target: Path) -> None:
             with target.open("wb") as file:
                 file.writelines(itertools.starmap(ENTRY.pack, scan(path)))
@@ -111,7 +133,7 @@ class Lines:
             self.index = b"".join(itertools.starmap(ENTRY.pack, scan(path)))
             self.count = len(self.index) // ENTRY.size
         else:
-            self.index = cached(path, name, write)
+            self.index = cached(path, "index", write)
             self.count = self.index.stat().st_size // ENTRY.size
 
     def __len__(self) -> int:
@@ -126,10 +148,28 @@ class Lines:
         return f"{self.path}, line {self.extent(i)[2]}"
 
     def text(self, i: int) -> str:
+        start, end, _ = self.extent(i)
+        if end - start >= MAX_ROW_BYTES:
+            raise InputError(f"a row must be under {MAX_ROW_BYTES >> 20} MB")
         try:
-            return read_bytes(self.path, *self.extent(i)[:2]).decode("utf-8-sig").rstrip("\r\n")
+            return read_bytes(self.path, start, end).decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError:
             raise InputError("not UTF-8 text; save the file as UTF-8") from None
+
+    def __getitem__(self, i: int) -> dict:
+        raise NotImplementedError
+
+    def may_have_splits(self) -> bool:
+        return False
+
+    def splits(self) -> Iterator[Any]:
+        """Each row's split, or nothing at all if no row has one."""
+        for i in range(len(self) if self.may_have_splits() else 0):
+            try:
+                row = self[i]
+                yield row.get(split_column(row))
+            except InputError:
+                yield UNREADABLE
 
 
 class Json(Lines):
@@ -141,15 +181,19 @@ class Json(Lines):
     def __getitem__(self, i: int) -> dict:
         return expect(from_json(self.text(i)), dict, "a row")
 
+    def may_have_splits(self) -> bool:
+        """Searching the bytes is far quicker than parsing every row."""
+        if not len(self):
+            return False
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return data.find(b'plit"') >= 0 or data.find(b'PLIT"') >= 0
+
 
 class Delimited(Lines):
-    """TSV or CSV. The header is the first line that names a `known` column, and shows the delimiter.
+    """TSV or CSV. The header is the first line that names a `known` column, and shows the delimiter."""
 
-    With `split`, a table that has a column of that name keeps only the rows of that split.
-    """
-
-    def __init__(self, path: Path, known: tuple[str, ...], split: str | None = None) -> None:
-        self.path, self.split = path, split
+    def __init__(self, path: Path, known: tuple[str, ...]) -> None:
+        self.path = path
         for extent, self.delimiter in itertools.product(itertools.islice(lines(path), 20), "\t,;|"):
             self.header_line, header = extent[2], read_bytes(path, *extent[:2]).decode("utf-8-sig", "replace")
             self.all_quoted = header.startswith('"')
@@ -160,22 +204,22 @@ class Delimited(Lines):
             raise InputError(f"{path}: found no header, in UTF-8, with one of the columns {', '.join(known)}")
         if twice := {name for name in self.columns if name and self.columns.count(name) > 1}:
             raise InputError(f"{path}, line {self.header_line}: two columns are called {min(twice)}")
-        super().__init__(path, self.scan, f"{split}.index")
+        super().__init__(path, self.scan)
 
     def scan(self, path: Path) -> Iterator[Extent]:
-        with path.open("rb") as file:
-            for start, end, line in lines(path) if self.delimiter == "\t" else records(path, self.delimiter):
-                if line > self.header_line and self.split and "split" in self.columns:
-                    file.seek(start)
-                    row = dict(zip(self.columns, self.cells(file.read(end - start).decode(errors="replace"))))
-                    if row.get("split", self.split).strip().replace("train_covost", "train") != self.split:
-                        continue
-                if line > self.header_line:
-                    yield start, end, line
+        extents = lines(path) if self.delimiter == "\t" else records(path, self.delimiter)
+        return (extent for extent in extents if extent[2] > self.header_line)
+
+    def may_have_splits(self) -> bool:
+        return "split" in self.columns
 
     def cells(self, text: str) -> list[str]:
         if self.delimiter != "\t":
-            return next(csv.reader(io.StringIO(text, newline=""), delimiter=self.delimiter, skipinitialspace=True), [])
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=self.delimiter, skipinitialspace=True)
+            try:
+                return next(reader, [])
+            except csv.Error as error:
+                raise InputError(f"{self.path}: {error}") from None
         # Common Voice leaves quotation marks unbalanced, so they count only where a CSV writer has plainly added them.
         quoted = r'"(?:[^"]|"")*"' if self.all_quoted else r'"[^"]*(?:""[^"]*)+"'
         return [cell[1:-1].replace('""', '"') if re.fullmatch(quoted, cell) else cell for cell in text.split("\t")]
@@ -218,16 +262,51 @@ class Parquet:
     def __getitem__(self, i: int) -> dict:
         group = bisect.bisect_right(self.starts, i) - 1
         batch, row = divmod(i - self.starts[group], self.BATCH_ROWS)
-        [cells] = unpacked(self.path, self.path.stat().st_mtime_ns, group).get_batch(batch).slice(row, 1).to_pylist()
-        cells |= {name: without_nulls(cells[name]) for name in ("messages", "conversations", "tools") if name in cells}
+        rows = unpacked(self.path, self.path.stat().st_mtime_ns, group).get_batch(batch)
+        [cells] = rows.slice(row, 1).to_pylist()
+        schemas: dict[str, dict] = {}
+        for name in ("tools", "functions", "messages", "conversations"):
+            if cells.get(name):
+                cells[name] = without_padding(cells[name], rows.schema.field(name).type, schemas)
+            if cells.get(name) and name in ("tools", "functions"):
+                for tool in map(parse_tool, expect(cells[name], list, name, encoded=True)):
+                    schemas[tool["function"]["name"]] = tool["function"]["parameters"]
         return cells | {column: names.get(cells.get(column)) for column, names in self.classes.items()}
 
+    def splits(self) -> Iterator[Any]:
+        import pyarrow.parquet
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any row has, so one tool's call would gain another's arguments."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(without_nulls, value)] if isinstance(value, list) else value
+        with pyarrow.parquet.ParquetFile(self.path) as file:
+            if column := split_column(file.schema_arrow.names):
+                names = self.classes.get(column, {})
+                for batch in file.iter_batches(columns=[column]):
+                    yield from (names.get(value, value) for value in batch[column].to_pylist())
+
+
+def without_padding(value: Any, kind: Any, schemas: dict[str, dict], schema: Any = None) -> Any:
+    """Arrow pads each object with a null for every key that any other has, so a call would gain another's arguments.
+
+    A null was written if the tool's `schema` requires that argument, or if no row of the file gives the key a value.
+    """
+    from pyarrow import types
+
+    if isinstance(value, list) and types.is_map(kind):  # a map is not padded
+        return {key: without_padding(item, kind.item_type, schemas) for key, item in value}
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list):
+        return [without_padding(item, kind.value_type, schemas, schema.get("items")) for item in value]
+    if not isinstance(value, dict):
+        return value
+    properties = expect(schema.get("properties") or {}, dict, "a tool's properties")
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    kept = {}
+    for key, item in value.items():
+        item_kind = kind.field(key).type
+        never_given = types.is_null(item_kind) and (key in properties or not schema)
+        if item is not None or key in required or never_given:
+            inner = schemas.get(str(value.get("name"))) if key == "arguments" and not schema else properties.get(key)
+            kept[key] = without_padding(item, item_kind, schemas, inner)
+    return kept
 
 
 @functools.lru_cache(maxsize=32)
@@ -249,6 +328,37 @@ def unpacked(path: Path, version: int, group: int) -> Any:
         return pyarrow.ipc.open_file(pyarrow.memory_map(str(cached(path, f"{group}.arrow", write))))
     write(memory := pyarrow.BufferOutputStream())
     return pyarrow.ipc.open_file(memory.getvalue())
+
+
+def row_splits(table: Lines | Parquet) -> tuple[list[str], np.ndarray]:
+    """The splits that a table's rows name, and each row's place in that list. A row that names none is in ""."""
+
+    def scan() -> tuple[list[str], np.ndarray]:
+        names: dict[str, int] = {}
+        written = ("" if split is None else str(split).strip() for split in table.splits())
+        places = np.fromiter((names.setdefault(name, len(names)) for name in written), np.int32)
+        return (list(names), places) if names.keys() - {"", UNREADABLE} else ([], places[:0])
+
+    if table.path.stat().st_size <= SMALL_BYTES:
+        return scan()
+    with np.load(cached(table.path, "splits.npz", lambda target: np.savez(target, *scan()))) as saved:
+        return saved["arr_0"].tolist(), saved["arr_1"]
+
+
+class Subset:
+    """Some of a table's rows."""
+
+    def __init__(self, table: Lines | Parquet, rows: np.ndarray) -> None:
+        self.table, self.path, self.rows = table, table.path, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, i: int) -> str:
+        return self.table.where(int(self.rows[i]))
+
+    def __getitem__(self, i: int) -> dict:
+        return self.table[int(self.rows[i])]
 
 
 def write_rows(path: Path, rows: Iterable[dict]) -> None:

@@ -12,6 +12,7 @@ import torch
 from data import Mixture, Source, make_example
 from model import Blueprint, SpeechModel, assemble, open_model
 from support.formats import released
+from support.formats.audio import MAX_SECONDS
 from support.formats.chat import Chat
 from support.formats.config import InputError, located, read_table, read_toml
 from support.formats.conversation import expect, parse_tool
@@ -98,7 +99,9 @@ class Recipe:
 
     def mixture(self, model: SpeechModel) -> Mixture:
         make = partial(make_example, Chat(model))
-        return Mixture(self.sources, make, self.seed, self.pack_tokens, self.packs_per_step)
+        # The encoder makes 50 frames a second. The extra minute is for silence that trimming may take off.
+        seconds = min(self.pack_tokens * model.config["stack_factor"] / 50 + 60, MAX_SECONDS)
+        return Mixture(self.sources, make, self.seed, self.pack_tokens, self.packs_per_step, max_seconds=seconds)
 
     def read_tools(self) -> list[dict] | None:
         if not self.tools:

@@ -49,7 +49,7 @@ def test_a_stretch_of_a_file_equals_that_stretch_of_the_whole(tmp_path, suffix, 
         assert min(gaps) < 0.02
 
 
-def test_real_files_agree_with_libsndfile(shared):
+def test_real_files_agree_with_libsndfile(shared, monkeypatch):
     compared = 0
     for path in (shared / "formats/audio").glob("*/*.*"):
         if path.suffix == ".txt":
@@ -64,6 +64,10 @@ def test_real_files_agree_with_libsndfile(shared):
             samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
             expected = audio.resample(samples.mean(1), rate, RATE)
             np.testing.assert_allclose(waveform[: len(expected)], expected, atol=1e-3, err_msg=path.name)
+            with monkeypatch.context() as patch:  # and so does FFmpeg, which reads them when they are damaged
+                patch.setattr(audio.Decoder, "with_soundfile", lambda self: None)
+                if path.read_bytes()[:4] != b"RIFX":
+                    np.testing.assert_allclose(audio.read(path), waveform, atol=1e-3, err_msg=path.name)
             compared += 1
     assert compared > 20
 
@@ -103,3 +107,90 @@ def test_bad_audio_is_refused_with_its_cause(tmp_path):
         with pytest.raises(InputError, match=cause):
             _ = clip.waveform
     assert len(Clip(path, 1.0, 2.0, max_seconds=2).waveform) == 2 * RATE
+
+
+def saved(samples, kind, subtype=None):
+    soundfile.write(file := io.BytesIO(), samples, RATE, subtype, format=kind)
+    return file.getvalue()
+
+
+def noisy(seconds):
+    """It does not compress, so each part of the file holds the same share of the sound."""
+    return sweep(seconds, RATE) + np.random.default_rng(0).normal(0, 0.05, seconds * RATE).astype(np.float32)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
+def test_a_sound_file_of_a_common_kind_needs_no_ffmpeg(kind, monkeypatch):
+    data = saved(noisy(5), kind)
+    monkeypatch.setattr(audio.Decoder, "with_soundfile", lambda self: None)
+    by_ffmpeg = audio.read(data)
+    monkeypatch.undo()
+    monkeypatch.delattr(av, "open")
+    np.testing.assert_allclose(audio.read(data), by_ffmpeg, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "W64", "AIFF", "AU", "NIST", "FLAC", "MP3", "OGG"])
+def test_half_a_file_is_refused_but_a_stretch_before_the_cut_is_read(kind):
+    data = saved(noisy(8), kind)
+    with pytest.raises(InputError, match="cut short"):
+        audio.read(data[: len(data) // 2])
+    np.testing.assert_allclose(audio.read(data[: len(data) // 2], 0.5, 1), audio.read(data, 0.5, 1), atol=1e-4)
+
+
+def test_half_a_webm_is_refused(tmp_path):
+    encode(path := tmp_path / "a.webm", "libopus", 48000, "mono")
+    with pytest.raises(InputError, match="cut short"):
+        audio.read(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_that_was_written_to_a_pipe_is_whole(size):
+    data = saved(sweep(1, RATE), "WAV")
+    piped = data[:4] + struct.pack("<I", size) + data[8:40] + struct.pack("<I", size) + data[44:]
+    np.testing.assert_array_equal(audio.read(piped), audio.read(data))
+
+
+@pytest.mark.parametrize(
+    "suffix, codec", [("mp3", "libmp3lame"), ("m4a", "aac"), ("aac", "aac"), ("flac", "flac"), ("opus", "libopus")]
+)
+def test_a_bad_packet_costs_only_itself(tmp_path, suffix, codec):
+    encode(path := tmp_path / f"a.{suffix}", codec, 48000, "mono")
+    data, whole = path.read_bytes(), audio.read(path)
+    middle = len(data) // 2
+    heard = audio.read(data[:middle] + b"\xaa" * 100 + data[middle + 100 :])
+    assert len(whole) - len(heard) <= {"opus": 1, "flac": 0.5}.get(suffix, 0.25) * RATE  # a page; a few frames
+    np.testing.assert_allclose(heard[: RATE // 2], whole[: RATE // 2], atol=1e-2)
+    np.testing.assert_allclose(heard[-RATE // 2 :], whole[-RATE // 2 :], atol=5e-2)
+    assert abs(len(audio.read(data + b"a tag " * 3000)) - len(whole)) < RATE / 10
+
+
+def test_files_that_libsndfile_would_end_early_are_read_to_the_end():
+    loud_then_silent = saved(noisy(6) * (np.arange(6 * RATE) < RATE), "MP3")
+    no_header = loud_then_silent[loud_then_silent.index(b"\xff\xf3", 100) :]  # so the length is a guess
+    joined = [2 * saved(noisy(3), kind) for kind in ("MP3", "OGG")]
+    for data in (no_header, *joined):
+        assert len(audio.read(data)) / RATE == pytest.approx(6, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "gains, heard", [([1, -1], 1), ([-0.8, 1], 1), ([1, -1, 0.1], 1), ([1, 0], 0.5), ([1, 0.5], 0.75), ([0, 0], 0)]
+)
+def test_channels_are_averaged_unless_they_cancel(gains, heard):
+    data = saved(np.outer(sweep(1, RATE), gains), "WAV", "FLOAT")
+    np.testing.assert_allclose(audio.read(data), heard * sweep(1, RATE), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "MP3", "AIFF"])
+def test_a_long_clip_is_refused_by_its_header(kind, monkeypatch):
+    data = saved(sweep(5, RATE), kind)
+    monkeypatch.delattr(audio, "sound_blocks")
+    monkeypatch.delattr(soundfile.SoundFile, "read")
+    with pytest.raises(InputError, match="longer than 4 s"):
+        audio.read(data, max_seconds=4)
+
+
+@pytest.mark.parametrize("kind, step", [("WAV", "check_length"), ("AIFF", "check_whole")])
+def test_a_bug_of_ours_is_not_blamed_on_the_file(kind, step, monkeypatch):
+    monkeypatch.setattr(audio.Decoder, step, lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="^invalid literal"):
+        audio.read(saved(sweep(1, RATE), kind))

@@ -38,3 +38,19 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         scratch.write_text("new")
         raise ZeroDivisionError
     assert (tmp_path / "a").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = " + "[" * 5000 + "]" * 5000,
+        "x = " + "{a = " * 100 + "1" + "}" * 100,
+        "a." * 100_000 + "a = 1",
+        "[" + '"a" . ' * 100_000 + "a]",
+    ],
+    ids=["lists", "tables", "dotted key", "header"],
+)
+def test_a_deep_recipe_is_refused(tmp_path, text):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(InputError, match="r.toml: .*nested more than 64 deep"):
+        read_recipe(tmp_path / "r.toml")

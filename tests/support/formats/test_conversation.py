@@ -118,3 +118,20 @@ def test_any_json_is_either_refused_or_well_formed(role, message):
     with contextlib.suppress(InputError):
         chat = parse({"messages": [{"role": "assistant", "tool_calls": [CALL]}, message | {"role": role}]}, Path(), "")
         assert all(isinstance(part["text"], str) for part in chat.parts("text"))
+
+
+def test_other_tools_keys_on_a_message_are_honoured_or_refused():
+    replies = [{"content": "a", "loss": False}, {"content": "b", "train": False}, {"content": None, "refusal": "No."}]
+    chat = parse({"messages": [{"role": "assistant"} | reply for reply in replies]}, None, "")
+    assert [message.get("weight") for message in chat.messages] == [0, 0, None]
+    assert chat.parts("text")[-1]["text"] == "No."
+    with pytest.raises(InputError, match="images beside content"):
+        parse({"messages": [ASK | {"images": ["a.png"]}]}, None, "")
+
+
+def test_a_limit_on_sound_counts_all_of_a_chats_clips(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(16000), 8000)
+    row = user(*3 * [{"type": "audio", "path": "a.wav"}])
+    parse(row, tmp_path, "").read_clips(6, "")
+    with pytest.raises(InputError, match="over 5 s, too much"):
+        parse(row, tmp_path, "").read_clips(5, "too much")

@@ -191,3 +191,152 @@ def test_a_large_corpus_is_indexed_once_in_flat_memory_and_never_beside_the_data
 def test_what_is_no_corpus_is_refused(tmp_path, name, text, cause):
     with pytest.raises(InputError, match=cause):
         open_corpus(write(tmp_path / name, text))
+
+
+@pytest.mark.parametrize("later", ["row", '"row', 'row"', '"a, row"'])
+def test_an_open_quotation_mark_swallows_no_rows(tmp_path, later):
+    texts = ["row", '"open', "row", later, "row"]
+    with pytest.raises(InputError, match="line 3: .*quotation mark left open"):
+        open_corpus(write(tmp_path / "a.csv", "file_name,text\n" + "".join(f"a.flac,{text}\n" for text in texts)))
+
+
+def stored(folder, form, splits):
+    """A corpus with one row in each split, whose transcript is the split's name."""
+    rows = [{"audio": "a.wav", "text": split or "none", "Split": split} for split in splits]
+    if form == "csv":
+        return write(folder / "a.csv", "audio,text,Split\n" + "".join(",".join(row.values()) + "\n" for row in rows))
+    if form == "jsonl":
+        return manifest(folder / "a.jsonl", *rows)
+    if form == "json":
+        return write(folder / "a.json", json.dumps(rows))
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), folder / "a.parquet")
+        return folder
+    for split in splits:
+        name = f"en/{split}/metadata.jsonl" if form == "folders" else f"my_{split}-01.jsonl"
+        manifest(folder / name, {"audio": "a.wav", "text": split or "none"})
+    return folder / "*.jsonl" if form == "pattern" else folder
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "json", "parquet", "folders", "files", "pattern"])
+@pytest.mark.parametrize(
+    "splits, trained, scored",
+    [
+        (["TEST", "TRAIN"], ["TRAIN"], ["TEST"]),
+        (["Train", "testing", "training", "val"], ["Train", "training"], ["testing"]),
+        (["dev", "train"], ["train"], ["dev"]),
+        (["holdout", "train"], ["train"], ["holdout"]),
+        (["", "test"], ["none"], ["test"]),
+        (["a", "b"], ["a", "b"], ["a", "b"]),
+    ],
+)
+def test_splits_stay_apart_however_they_are_spelt_and_stored(tmp_path, form, splits, trained, scored):
+    path = stored(tmp_path, form, splits)
+    assert answers(open_corpus(path)) == trained
+    assert answers(open_corpus(path, "test")) == scored
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "folders"])
+def test_a_split_is_picked_by_name_where_none_is_for_training(tmp_path, form, monkeypatch):
+    monkeypatch.setattr(tables, "SMALL_BYTES", 0)  # through the cache
+    path = stored(tmp_path, form, ["Validation", "test"])
+    with pytest.raises(InputError, match="no train split; pick one of dev, test"):
+        open_corpus(path)
+    assert answers(pickle.loads(pickle.dumps(open_corpus(f"{path}#dev")))) == ["Validation"]
+    with pytest.raises(InputError, match="has no .*train"):
+        open_corpus(f"{path}#train")
+
+
+def test_the_step_of_a_path_that_is_a_splits_name_decides(tmp_path):
+    names = ["clean/test/train_station", "clean/train/test_tube", "test_corpus/train"]
+    stored(tmp_path, "folders", names)
+    assert answers(open_corpus(tmp_path)) == names[1:] and answers(open_corpus(f"{tmp_path}#clean")) == [names[1]]
+
+
+def test_a_bad_row_is_not_hidden_by_picking_a_split(tmp_path):
+    path = stored(tmp_path, "jsonl", ["test", "train"])
+    corpus = open_corpus(write(path, path.read_text() + "{broken\n"))
+    assert len(corpus) == 2 and corpus[0].where.endswith("line 2")
+    with pytest.raises(InputError, match="line 3: not valid JSON"):
+        corpus[1]
+
+
+def test_parquet_keeps_the_nulls_that_were_written(tmp_path):
+    def row(name, arguments, required):
+        schema = {"properties": {key: {"type": "string"} for key in arguments}, "required": required}
+        call = {"role": "assistant", "tool_calls": [{"name": name, "arguments": arguments}]}
+        return {"messages": [call], "tools": [{"name": name, "parameters": schema}]}
+
+    rows = [
+        row("weather", {"city": "Paris", "unit": None}, ["unit"]),
+        row("weather", {"city": "Oslo", "unit": "C"}, ["unit"]),
+        row("music", {"genre": "jazz", "year": None}, []),
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for chat, written in zip(open_corpus(tmp_path), rows, strict=True):
+        assert chat.messages[0]["tool_calls"][0]["function"] == written["messages"][0]["tool_calls"][0]
+        assert chat.tools[0]["function"]["parameters"] == written["tools"][0]["parameters"]
+
+
+def chat_row(content, **columns):
+    return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "Yes."}]} | columns
+
+
+@pytest.mark.parametrize(
+    "content, columns, kinds",
+    [
+        ("<audio>Same as<audio>", {"audios": ["a.wav", "b.wav"]}, ["a.wav", "Same as", "b.wav"]),
+        ("<image>\n<|audio|>", {"audio": "a.wav", "images": ["a.png"]}, ["a.png", "\n", "a.wav"]),
+        ([{"type": "image"}, {"type": "text", "text": "Is it?"}], {"image": {"path": "a.png"}}, ["a.png", "Is it?"]),
+        ([{"type": "audio", "path": "a.wav"}], {"audio": "original.wav"}, ["a.wav"]),
+        ("What is HTML's <audio>?", {"audios": []}, ["What is HTML's <audio>?"]),
+    ],
+)
+def test_files_beside_messages_take_their_places(tmp_path, content, columns, kinds):
+    [chat] = open_corpus(manifest(tmp_path / "a.jsonl", chat_row(content, system="Be brief.", **columns)))
+    system, user, _ = (message["content"] for message in chat.messages)
+    assert [part.get("text") or (part.get("clip") or part["picture"]).source.name for part in user] == kinds
+    assert system[0]["text"] == "Be brief."
+    [again] = open_corpus(manifest(tmp_path / "b.jsonl", chat.row))  # as synth.py would write it out
+    assert again.row == chat.row
+
+
+def test_sound_in_a_parquet_column_beside_messages_is_heard(tmp_path):
+    soundfile.write(sound := io.BytesIO(), np.zeros(80), 8000, format="WAV")
+    rows = [chat_row("<audio>", audios=[{"bytes": sound.getvalue(), "path": "x.wav"}])]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert len(clip(open_corpus(tmp_path)[0]).waveform) == 160
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        (chat_row("Which note?", audios=["a.wav"]), "audios has 1 file.*0 <audio> tag"),
+        (chat_row("<image><image>", images=["a.png"]), "images has 1 file.*2 <image> tag"),
+        (chat_row("<video>", videos=["a.mp4"]), "videos are not supported"),
+        (chat_row("<audio>a.wav</audio>"), "list the path in audios"),
+        ({"audio": "a.wav", "question": "Who speaks?", "answer": "A child."}, "is no transcript"),
+        (chat_row("word " * 200_000), "the limit is 1,000,000"),
+        (chat_row("Hi", tools=[{"name": "f", "description": "word " * 200_000}]), "the limit is 1,000,000"),
+        ({"audio": "a.wav", "text": "word " * 200_001}, "the limit is 1,000,000"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_as_written_is_refused(tmp_path, row, cause):
+    with pytest.raises(InputError, match=f"a.jsonl, line 1: .*{cause}"):
+        open_corpus(manifest(tmp_path / "a.jsonl", row))[0]
+
+
+@pytest.mark.parametrize("name, form", [("a.jsonl", "{}"), ("a.json", "[\n{}]"), ("a.csv", "audio,text\n{}")])
+def test_a_huge_row_is_refused_before_it_is_parsed(tmp_path, monkeypatch, name, form):
+    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 2**20)
+    with pytest.raises(InputError, match="line .: a row must be under 1 MB"):
+        open_corpus(write(tmp_path / name, form.format('{"text": "' + "a" * 2**20 + '"}')))[0]
+
+
+def test_a_file_that_is_shorter_than_its_row_says_is_refused(tmp_path):
+    audio.write(tmp_path / "a.flac", np.zeros(audio.RATE))
+    rows = ({"audio": "a.flac", "text": "a", "duration": duration} for duration in (1.4, "0:01", 2))
+    rounded, odd, halved = map(clip, open_corpus(manifest(tmp_path / "m.jsonl", *rows)))
+    assert len(rounded.waveform) == len(odd.waveform) == audio.RATE
+    with pytest.raises(InputError, match="ends at 1.00 s, but .* 2 s"):
+        _ = halved.waveform
