@@ -13,6 +13,7 @@ import itertools
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -187,7 +188,7 @@ def find_files(path: Path) -> dict[str, Path]:
 
 def kind_of(name: str) -> str | None:
     """Which of SPLITS a row's split or a file's path names: TRAIN, dev-clean/84/a.txt, en/testing-0001.parquet."""
-    steps = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("/")
+    steps = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFKC", name)).lower().split("/")
     # A step that is just a split's name outranks one that mentions it, as in test_corpus/train/.
     for form in (r"^(split=)?({})(\.\w+)?$", r"(?<![a-z])({})(set|data)?(?![a-z])"):
         for step in steps:

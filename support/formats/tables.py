@@ -276,11 +276,16 @@ class Parquet:
     def splits(self) -> Iterator[Any]:
         import pyarrow.parquet
 
-        with pyarrow.parquet.ParquetFile(self.path) as file:
-            if column := split_column(file.schema_arrow.names):
-                names = self.classes.get(column, {})
-                for batch in file.iter_batches(columns=[column]):
-                    yield from (names.get(value, value) for value in batch[column].to_pylist())
+        try:
+            with pyarrow.parquet.ParquetFile(self.path) as file:
+                if column := split_column(file.schema_arrow.names):
+                    names = self.classes.get(column, {})
+                    for batch in file.iter_batches(columns=[column]):
+                        yield from (
+                            names[value] if value in range(len(names)) else value for value in batch[column].to_pylist()
+                        )
+        except pyarrow.ArrowInvalid as error:
+            raise InputError(f"{self.path} is corrupt ({error})") from None
 
 
 def without_padding(value: Any, kind: Any, schemas: dict[str, dict], schema: Any = None) -> Any:

@@ -225,6 +225,7 @@ def stored(folder, form, splits):
         (["TEST", "TRAIN"], ["TRAIN"], ["TEST"]),
         (["Train", "testing", "training", "val"], ["Train", "training"], ["testing"]),
         (["dev", "train"], ["train"], ["dev"]),
+        (["train", "ｔｅｓｔ", "ｔｒａｉｎ"], ["train", "ｔｒａｉｎ"], ["ｔｅｓｔ"]),
         (["holdout", "train"], ["train"], ["holdout"]),
         (["", "test"], ["none"], ["test"]),
         (["a", "b"], ["a", "b"], ["a", "b"]),
