@@ -185,7 +185,8 @@ class Decoder:
             return np.zeros((0, 1), np.float32), RATE
         if seek := self.offset > 1:  # land early: lossy decoders need a run-up
             media.seek(round((self.offset - 1) * 1e6))  # in microseconds
-        blocks, rate, start, end, count = [], RATE, 0.0, 0.0, 0
+        blocks: list[np.ndarray] = []
+        rate, start, end, count = RATE, 0.0, 0.0, 0
         for block, rate, time in sound_blocks(media):
             if not blocks and seek:
                 start = time
