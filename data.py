@@ -162,10 +162,14 @@ class Example:
 
 
 def make_example(
-    chat: Chat, conversation: Conversation, source: int = 0, distilled: bool = False
+    chat: Chat,
+    conversation: Conversation,
+    source: int = 0,
+    distilled: bool = False,
+    pack_tokens: int = 0,
 ) -> Example:
     """`chat` applies the backbone's own chat template, and marks the replies' tokens."""
-    audio_view = chat.turns(conversation)
+    audio_view = chat.turns(conversation, pack_tokens=pack_tokens)
     text_view = chat.turns(conversation, text_view=True) if distilled else []
     samples = sum(len(part["clip"].waveform) for part in conversation.parts("audio"))
     return Example(source, audio_view, text_view, samples / RATE)

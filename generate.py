@@ -315,7 +315,7 @@ def generate(
         steps = list(decode(model, prompts, max_tokens, temperature, shared))
         for i, conversation in enumerate(batch):
             tokens = [step[i] for step in steps if i in step]
-            yield chat.read(tokens, has_tools=bool(conversation.tools))
+            yield chat.read(tokens, has_tools=bool(conversation.tools), prompt=prompts[i])
 
 
 def reply(model: SpeechModel, text: str = "", audio: str | Path | None = None, **how: Any) -> str:

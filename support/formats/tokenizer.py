@@ -19,11 +19,13 @@ from support.formats.config import InputError, located
 
 AUDIO = "<|audio|>"
 WORD = re.compile(r"[^\W\d_]+")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 FILES = [
     "tokenizer.json",
     "tokenizer.tiktoken",
     "tokenizer_config.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     "generation_config.json",
 ]
 CHATML = (
@@ -44,8 +46,10 @@ class Tokenizer:
             self.use_tokenizers(self.parse("tokenizer.json", tokenizers.Tokenizer.from_str))
         else:
             self.use_tiktoken(self.parse("tokenizer.tiktoken", read_ranks), settings.get("control_tokens", []))
-        template = files.get("chat_template.jinja") or settings.get("chat_template") or ""
-        self.template: str = template if isinstance(template, str) else template[0]["template"]
+        listed = settings.get("chat_template") or []  # one template, or a list of named ones
+        templates = {"default": listed} if isinstance(listed, str) else {t["name"]: t["template"] for t in listed}
+        self.template: str = files.get("chat_template.jinja") or templates.get("default", "")
+        self.tool_template: str = files.get(TOOL_TEMPLATE) or templates.get("tool_use", "")  # for chats with tools
         self.named = {  # bos_token, eos_token and so on, which templates refer to
             key: value["content"] if isinstance(value, dict) else value
             for key, value in settings.items()
@@ -75,6 +79,11 @@ class Tokenizer:
         self.controls = {t["content"]: t["id"] for t in added if t["special"] or re.fullmatch("<.+>", t["content"])}
         spec["added_tokens"] = [token for token in added if token["content"] not in self.controls]
         plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        # SentencePiece (Mistral) starts a text with a space. What we encode is never the start, but a piece of a chat.
+        if isinstance(plain.pre_tokenizer, tokenizers.pre_tokenizers.Metaspace):
+            plain.pre_tokenizer.prepend_scheme = "never"
+        elif '"Prepend"' in json.dumps(spec["normalizer"]):  # older files do it here
+            plain.normalizer = tokenizers.normalizers.Replace(" ", "▁")
         self.encode = lambda text: plain.encode(text, add_special_tokens=False).ids
         self.decode = lambda tokens: whole.decode(tokens, skip_special_tokens=False)
 
@@ -88,6 +97,7 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         for name, text in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
 
 

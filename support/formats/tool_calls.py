@@ -1,7 +1,12 @@
 """How a model writes its thoughts and its tool calls, and how to read them back out of its reply.
 
-Gemma 4, Qwen3 and Llama 3 each have a syntax of their own, which their chat template writes. For a template
-that knows no tools we bring a compact one (ours), since a small model pays for every token:
+Each family has a syntax of its own, which its chat template writes:
+
+    Gemma 4    <|tool_call>call:set_timer{minutes:5}<tool_call|>
+    Qwen       <tool_call>{"name": "set_timer", "arguments": {"minutes": 5}}</tool_call>
+    Llama 3    {"name": "set_timer", "parameters": {"minutes": 5}}
+
+For any other template we bring a compact one (ours), since a small model pays for every token:
 
     set_timer(minutes: integer, label?: string) Start a timer.
     <call>set_timer{"minutes": 5}
@@ -21,84 +26,140 @@ class Reply:
     content: str  # what is said to the user: never a thought or a call
     calls: list[dict]  # each {"name": ..., "arguments": {...}}
     thinking: str = ""
-    raw: str = ""
+    raw: str = ""  # all but the thoughts, just as it was written
     cut: bool = False  # it ran out of room before its stop token
 
 
-def json_at(text: str) -> dict | None:
-    """The JSON object that `text` starts with, if it starts with one."""
+def json_at(text: str) -> tuple[dict, int]:
+    """The first JSON object in `text`, and where it ends. If it is garbled, nothing and 0."""
     try:
-        value, _ = json.JSONDecoder().raw_decode(text.lstrip())
+        return json.JSONDecoder().raw_decode(text, text.index("{"))
     except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+        return {}, 0
 
 
-def read_compact(text: str) -> tuple[Any, Any]:
-    name, brace, rest = text.partition("{")
-    return name.strip(), json_at(brace + rest)
+# A reader gets the text from the start of a call. It returns the call's name, its arguments, and where they end.
 
 
-def read_qwen(text: str) -> tuple[Any, Any]:
-    call = json_at(text) or {}
-    return call.get("name"), call.get("arguments")
+def read_compact(text: str) -> tuple[Any, Any, int]:
+    """<call>name{...}, or Llama's <function=name>{...}."""
+    name = re.sub(r"^<call>|^<function=|>\s*$", "", text.partition("{")[0])
+    return name.strip(), *json_at(text)
 
 
-def read_llama(text: str) -> tuple[Any, Any]:
-    call = json_at('{"name": ' + text) or {}
-    return call.get("name"), call.get("parameters")
+def read_json(text: str) -> tuple[Any, Any, int]:
+    """Qwen's call, or Llama's. Both stray into the other's spelling and into OpenAI's, so all are read."""
+    if text.startswith("<function="):
+        return read_compact(text)
+    call, end = json_at(text)
+    if isinstance(call.get("function"), dict):
+        call = call["function"]
+    no_arguments: dict | None = {} if call.keys() <= {"name", "type"} else None
+    arguments = call.get("arguments", call.get("parameters", no_arguments))
+    if isinstance(arguments, str):
+        decoded, length = json_at(arguments)
+        arguments = decoded if length else None
+    return call.get("name", call.get("function")), arguments, end
 
 
-def read_gemma(text: str) -> tuple[Any, Any]:
+def read_gemma(text: str) -> tuple[Any, Any, int]:
     """call:name{key:<|"|>value<|"|>} is JSON but for its bare keys and its quotation mark."""
-    pieces = text.removeprefix("call:").split('<|"|>')
-    pieces[1::2] = map(json.dumps, pieces[1::2])
-    bare = (re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece) for piece in pieces[::2])
-    pieces[::2] = (re.sub(r"(?<=[:,\[])None\b", "null", piece) for piece in bare)
-    return read_compact("".join(pieces))
+    call = text.partition("<tool_call|>")[0]
+    pieces = call.removeprefix("<|tool_call>").removeprefix("call:").split('<|"|>')  # syntax and strings alternate
+    for i, piece in enumerate(pieces):
+        if i % 2:
+            pieces[i] = json.dumps(piece, ensure_ascii=False)
+        else:
+            piece = re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece)
+            pieces[i] = re.sub(r"(?<=[:,\[])None\b", "null", piece)
+    name, arguments, end = read_compact("".join(pieces))
+    return name, arguments, len(call) if end else 0
 
 
 @dataclass(frozen=True)
 class Syntax:
     call: str  # opens a call
-    read_call: Callable[[str], tuple[Any, Any]]  # the text after that -> name and arguments
-    naming: str  # how that text starts, with the tool's name for %s
+    read_call: Callable[[str], tuple[Any, Any, int]]
+    naming: str  # what follows `call`, with the tool's name for %s
     call_end: str = ""  # without one, nothing but calls can follow a call
     think: str = "<think>"
     think_end: str = "</think>"
+    spellings: str = ""  # a pattern for all that opens a call, if `call` is not the only way
+    undecided: str = r"<\S*$"  # a pattern for an ending that may yet become the start of a call or a thought
 
     def read(self, text: str, has_tools: bool, finished: bool = True) -> Reply:
         """Split a reply. On an unfinished one `content` only ever grows, so it can be spoken as it comes."""
-        thinking, rest = "", text.lstrip()
-        if rest.startswith(self.think):
-            thinking, _, rest = rest.removeprefix(self.think).partition(self.think_end)
-        elif not finished and self.think.startswith(rest):
-            rest = ""
-        starts = [match.end() for match in re.finditer(re.escape(self.call), rest)] if has_tools else []
-        content, *written = rest.split(self.call) if has_tools else [rest]
-        content += "".join(call.partition(self.call_end)[2] for call in written if self.call_end)
-        if not finished:  # hold back half a character, and what may become the start of a call
-            content = content.rstrip("\ufffd")
-            held = [n for n in range(len(self.call)) if content.endswith(self.call[:n])]
-            content = content[: len(content) - max(held)] if has_tools else content
-        calls = []
-        for start in starts:
-            name, arguments = self.read_call(rest[start:])
-            if isinstance(name, str) and isinstance(arguments, dict):  # a garbled call is no call
-                calls.append({"name": name, "arguments": arguments})
-        return Reply(content.strip(), calls, thinking.strip(), text)
+        call_start = (self.spellings or re.escape(self.call)) if has_tools else "(?!)"  # which never matches
+        reply = Reply("", [])
+        while start := re.search(f"{re.escape(self.think)}|{call_start}", text):
+            words, text = text[: start.start()], text[start.start() :]
+            reply.content += words
+            reply.raw += words
+            if start[0] == self.think:
+                thought, _, text = text.removeprefix(self.think).partition(self.think_end)
+                reply.thinking += thought
+                continue
+            name, arguments, end = self.read_call(text)
+            if end and isinstance(name, str) and isinstance(arguments, dict):
+                reply.calls.append({"name": name, "arguments": arguments})
+                skipped = f"{re.escape(self.call_end)}|(?={call_start})" if self.call_end else f"(?={call_start})"
+            elif end and self.spellings:  # Llama's calls are bare JSON, and this JSON is only an answer
+                reply.content += text[:end]
+                skipped = ""
+            else:  # a garbled call is neither run nor spoken
+                end, skipped = 0, re.escape(self.call_end) or "$"
+            if resume := re.compile(skipped).search(text, end):
+                end = resume.end()
+            else:
+                end = len(text)
+            reply.raw += text[:end]
+            text = text[end:]
+        reply.raw += text
+        if not finished:
+            text = re.sub(self.undecided, "", text.rstrip("\ufffd"))  # U+FFFD is half a character
+        return Reply((reply.content + text).strip(), reply.calls, reply.thinking.strip(), reply.raw)
+
+    def begun_thought(self, prompt: str) -> str:
+        """What a prompt's end has written of the reply's thought: nothing, its opening, or a whole empty one."""
+        _, think, rest = prompt.rpartition(self.think)
+        return think + rest if think and rest.strip() in ("", self.think_end) else ""
+
+    def split_thought(self, content: str) -> tuple[str, str]:
+        """Corpora often write a thought inside the content. Returns the thought, and the content without it."""
+        think, end = re.escape(self.think), re.escape(self.think_end)
+        if self.think not in content and f"\n{self.think_end}" in content:  # its prompt had opened it
+            content = self.think + content
+        if self.think_end not in content and content.lstrip().startswith(self.think):  # it was cut short
+            content += self.think_end
+        before, closing, after = content.rpartition(self.think_end)
+        pieces = re.split(f"(?s){think}(.*?){end}", before + closing)  # words and thoughts alternate
+        words = "".join(pieces[::2]) + after
+        return "\n".join(pieces[1::2]).strip(), words.lstrip() if pieces[1:] else words
 
 
 COMPACT = Syntax("<call>", read_compact, "%s")
-NATIVE = {  # by a string that only this family's template holds
-    "<|tool_call>": Syntax("<|tool_call>", read_gemma, "call:%s", "<tool_call|>", "<|channel>thought", "<channel|>"),
-    "<tool_call>": Syntax("<tool_call>", read_qwen, '\n{"name": "%s', "</tool_call>"),
-    '"parameters": ': Syntax('{"name": ', read_llama, '"%s'),
-}
+GEMMA = Syntax("<|tool_call>", read_gemma, "call:%s", "<tool_call|>", "<|channel>thought", "<channel|>")
+QWEN = Syntax("<tool_call>", read_json, '\n{"name": "%s', "</tool_call>")
+LLAMA = Syntax(
+    '{"name": ',
+    read_json,
+    '"%s',
+    spellings=r'<\|python_tag\|>|<function=|(```(json)?\s*)?(\[\s*)?\{\s*"(name|type|function|parameters|arguments)"',
+    undecided=r'<\S*$|[`\[{][`\[{\s"a-z]*$',
+)
+NATIVE = {"<|tool_call>": GEMMA, "<tool_call>": QWEN, '"parameters": ': LLAMA}  # by a string that its template holds
 
 
-def syntax_of(template: str) -> Syntax:
-    return next((syntax for mark, syntax in NATIVE.items() if mark in template), COMPACT)
+def describe_references(tool: dict) -> dict:
+    """Gemma's template and ours list a tool's parameters one by one, which loses a schema's `$defs` and its
+    alternatives. Such a schema is added whole to the description. Pydantic writes one for every enum."""
+    function = tool["function"]
+    schema = function.get("parameters") or {}
+    written = json.dumps(schema, ensure_ascii=False)
+    if '"$ref"' not in written and not {"anyOf", "oneOf", "allOf"} & {*schema}:
+        return tool
+    description = f"{function.get('description') or ''} Schema: {written}".lstrip()
+    return tool | {"function": function | {"description": description}}
 
 
 def write_call(name: str, arguments: dict) -> str:

@@ -98,7 +98,7 @@ class Recipe:
         return teacher
 
     def mixture(self, model: SpeechModel) -> Mixture:
-        make = partial(make_example, Chat(model))
+        make = partial(make_example, Chat(model), pack_tokens=self.pack_tokens)
         # The encoder makes 50 frames a second. The extra minute is for silence that trimming may take off.
         seconds = min(self.pack_tokens * model.config["stack_factor"] / 50 + 60, MAX_SECONDS)
         return Mixture(self.sources, make, self.seed, self.pack_tokens, self.packs_per_step, max_seconds=seconds)
