@@ -163,7 +163,8 @@ class Draft:
         tools, must_call = offered(settings.tools, settings.tool_choice)
         # The turn is in the prompt as audio, which the model encodes. It needs no transcript.
         self.job.prompt = await fit_prompt(engine, items, settings, self.forgotten)
-        self.job.tokens = engine.call_prefix(tools, must_call)  # a reply's forced start, if any
+        # A reply that must call a tool is given its first tokens.
+        self.job.tokens = engine.chat.call_prefix(self.job.prompt, tools) if must_call else []
         aloud, start = settings.modality == "audio", 0
         # The engine decodes all sessions' jobs in one batch, and yields the reply as it grows.
         # Calls are parsed out even with no tools on offer, so that a stray one is never spoken.

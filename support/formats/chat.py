@@ -211,8 +211,12 @@ class Chat:
         begun = syntax.begun_thought(prompt)
         if begun.strip() == syntax.think:  # the prompt has opened a thought, which even a reply without one must close
             text = text.removeprefix(syntax.think).removeprefix(begun.removeprefix(syntax.think))
-            return text if syntax.think_end in text else syntax.think_end + text
-        return text.removeprefix(begun)
+            text = text if syntax.think_end in text else syntax.think_end + text
+        else:
+            text = text.removeprefix(begun)
+        if thought and message.get("finish_reason") == "length" and not (message["content"] or "tool_calls" in message):
+            text = re.sub(rf"\s*{re.escape(syntax.think_end)}\s*", "", text)  # it was cut short while thinking
+        return text
 
     def opens_thought(self, prompt: Sequence[Token]) -> bool:
         """Whether the reply starts inside a thought: Qwen3-Thinking's always does, and Gemma 4's after a result."""
@@ -227,6 +231,13 @@ class Chat:
         reply = self.syntax.read(text, has_tools, finished)
         reply.cut = not tokens or tokens[-1] not in self.tokenizer.stops
         return Reply(**map_strings(lambda string: string.replace(BREAK, ""), vars(reply)))
+
+    def call_prefix(self, prompt: list[Token], tools: list[dict]) -> list[int]:
+        """A model that has to call a tool is handed the first tokens of a call, and the name if there is no choice."""
+        syntax = self.syntax
+        closing = syntax.think_end if self.opens_thought(prompt) else ""  # or the call would be part of the thought
+        name = syntax.naming % self.escape(tools[0]["function"]["name"]) if len(tools) == 1 else ""
+        return self.encode(closing + syntax.call + name, []).targets
 
     def flatten(self, conversation: Conversation, text_view: bool) -> tuple[list[dict], list[dict], list[list[Token]]]:
         """Messages and tools as templates want them, and the tokens of the spans that are marked in the messages."""

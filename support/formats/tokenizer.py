@@ -46,8 +46,11 @@ class Tokenizer:
             self.use_tokenizers(self.parse("tokenizer.json", tokenizers.Tokenizer.from_str))
         else:
             self.use_tiktoken(self.parse("tokenizer.tiktoken", read_ranks), settings.get("control_tokens", []))
-        listed = settings.get("chat_template") or []  # one template, or a list of named ones
-        templates = {"default": listed} if isinstance(listed, str) else {t["name"]: t["template"] for t in listed}
+        templates = settings.get("chat_template") or ""  # one template, or several by name
+        if isinstance(templates, str):
+            templates = {"default": templates}
+        elif isinstance(templates, list):
+            templates = {entry["name"]: entry["template"] for entry in templates}
         self.template: str = files.get("chat_template.jinja") or templates.get("default", "")
         self.tool_template: str = files.get(TOOL_TEMPLATE) or templates.get("tool_use", "")  # for chats with tools
         self.named = {  # bos_token, eos_token and so on, which templates refer to

@@ -76,6 +76,11 @@ def read_gemma(text: str) -> tuple[Any, Any, int]:
     return name, arguments, len(call) if end else 0
 
 
+def skip_past(pattern: str, text: str, start: int) -> int:
+    match = re.compile(pattern).search(text, start)
+    return match.end() if match else len(text)
+
+
 @dataclass(frozen=True)
 class Syntax:
     call: str  # opens a call
@@ -89,35 +94,32 @@ class Syntax:
 
     def read(self, text: str, has_tools: bool, finished: bool = True) -> Reply:
         """Split a reply. On an unfinished one `content` only ever grows, so it can be spoken as it comes."""
-        call_start = (self.spellings or re.escape(self.call)) if has_tools else "(?!)"  # which never matches
-        reply = Reply("", [])
-        while start := re.search(f"{re.escape(self.think)}|{call_start}", text):
+        call_start = self.spellings or re.escape(self.call)
+        starts = re.escape(self.think) + (f"|{call_start}" if has_tools else "")
+        content, thinking, raw, calls = "", "", "", []
+        while start := re.search(starts, text):
             words, text = text[: start.start()], text[start.start() :]
-            reply.content += words
-            reply.raw += words
+            content += words
+            raw += words
             if start[0] == self.think:
                 thought, _, text = text.removeprefix(self.think).partition(self.think_end)
-                reply.thinking += thought
+                thinking += thought
                 continue
             name, arguments, end = self.read_call(text)
+            call_end = re.escape(self.call_end) or "$"
             if end and isinstance(name, str) and isinstance(arguments, dict):
-                reply.calls.append({"name": name, "arguments": arguments})
-                skipped = f"{re.escape(self.call_end)}|(?={call_start})" if self.call_end else f"(?={call_start})"
-            elif end and self.spellings:  # Llama's calls are bare JSON, and this JSON is only an answer
-                reply.content += text[:end]
-                skipped = ""
+                calls.append({"name": name, "arguments": arguments})
+                end = skip_past(f"{call_end}|(?={call_start})", text, end)
+            elif end and self is LLAMA:  # its calls are bare JSON, but this JSON is only an answer
+                content += text[:end]
             else:  # a garbled call is neither run nor spoken
-                end, skipped = 0, re.escape(self.call_end) or "$"
-            if resume := re.compile(skipped).search(text, end):
-                end = resume.end()
-            else:
-                end = len(text)
-            reply.raw += text[:end]
+                end = skip_past(call_end, text, 0)
+            raw += text[:end]
             text = text[end:]
-        reply.raw += text
+        raw += text
         if not finished:
             text = re.sub(self.undecided, "", text.rstrip("\ufffd"))  # U+FFFD is half a character
-        return Reply((reply.content + text).strip(), reply.calls, reply.thinking.strip(), reply.raw)
+        return Reply((content + text).strip(), calls, thinking.strip(), raw)
 
     def begun_thought(self, prompt: str) -> str:
         """What a prompt's end has written of the reply's thought: nothing, its opening, or a whole empty one."""

@@ -48,7 +48,7 @@ def prepare(engine: Engine, body: dict) -> tuple[Job, bool]:
     temperature = pick(body, "temperature", engine.temperature, (0.0, 2.0))
     job = Job(engine.prompt(conversation, thinking), max_tokens=max_tokens)
     job.temperature = round(temperature, 4)  # dividing by 1e-40 would overflow
-    job.tokens = engine.call_prefix(conversation.tools, must_call)
+    job.tokens = engine.chat.call_prefix(job.prompt, conversation.tools) if must_call else []
     return job, bool(conversation.tools)
 
 

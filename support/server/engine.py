@@ -89,12 +89,6 @@ class Engine:
                 return prompt
         raise TooLong(f"the prompt does not fit in the context of {self.limit} tokens")
 
-    def call_prefix(self, tools: list[dict], must_call: bool) -> list[int]:
-        """A model that has to call a tool is handed the first tokens of a call, and the name if there is no choice."""
-        syntax = self.chat.syntax
-        name = syntax.naming % self.chat.escape(tools[0]["function"]["name"]) if len(tools) == 1 else ""
-        return self.chat.encode(syntax.call + name, []).targets if must_call else []
-
     async def transcription_job(self, clip: Clip) -> Job:
         prompt = await asyncio.to_thread(self.prompt, transcription(clip, None))
         max_tokens = 32 + 16 * len(clip.waveform) // RATE  # far more than anyone says
@@ -128,7 +122,7 @@ class Engine:
             if job.error:
                 raise job.error
             finished = job.finish is not None
-            yield self.chat.read(job.tokens, has_tools, finished), finished
+            yield self.chat.read(job.tokens, has_tools, finished, job.prompt), finished
 
     async def work(self) -> None:
         loop = asyncio.get_running_loop()

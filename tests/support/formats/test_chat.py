@@ -84,7 +84,7 @@ def vocabulary(name):
     return bpe.to_str()
 
 
-def chat_with(model, name, template=None, files={}):
+def chat_with(model, name, template=None, files=None):
     controls, stops, _ = family(name)
     settings = {"bos_token": "<s>", "eos_token": controls.split()[0], "chat_template": template or real_template(name)}
     model = copy.copy(model)
@@ -94,7 +94,7 @@ def chat_with(model, name, template=None, files={}):
             "tokenizer_config.json": json.dumps(settings),
             "generation_config.json": json.dumps({"eos_token_id": list(range(stops))}),
         }
-        | files
+        | (files or {})
     )
     return Chat(model)
 
@@ -379,9 +379,18 @@ def test_a_reply_that_was_cut_short_teaches_no_stop(chat):
     assert [chat.read(turn.targets, has_tools=True).cut for turn in (whole, cut)] == [False, True]
 
 
-def test_a_call_starts_as_its_syntax_says(chat):
-    call = chat.tokenizer.decode(chat.turns(conversation(DIALOGUE, TOOLS))[0].targets)
-    assert chat.syntax.call + chat.syntax.naming % CALL["name"] in call
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_forced_call_is_read_as_a_call_even_if_the_prompt_opened_a_thought(chat, thinking):
+    written = chat.decode(chat.turns(conversation(DIALOGUE, TOOLS))[0].targets)
+    rest = chat.encode(written.partition(CALL["name"])[2], []).tokens
+    prompt = chat.prompt(conversation(DIALOGUE[:4], TOOLS), thinking)
+    reply = chat.read(chat.call_prefix(prompt, TOOLS) + rest, has_tools=True, prompt=prompt)
+    assert (reply.content, reply.thinking, reply.calls) == ("", "", [CALL])
+
+
+def test_a_thought_that_was_cut_short_teaches_no_closing(chat):
+    [turn] = chat.turns(conversation([ASKED, says("<think>One and", finish_reason="length")]))
+    assert chat.tokenizer.decode(turn.tokens).endswith(chat.syntax.think + "\nOne and")
 
 
 def test_thoughts_are_learnt_but_never_said(chat):

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from callers import Scripted, asynchronous, eventually, tiny_model
 
 from generate import generate
 from support.formats.audio import Clip
+from support.formats.chat import Chat
 from support.formats.conversation import Conversation
 from support.server import engine as engine_module
 from support.server.engine import Engine, Job, TooLong
@@ -76,3 +78,15 @@ async def test_prompt_and_reply_stay_inside_the_context():
     for length in (64, 100_000):
         with pytest.raises(TooLong):
             engine.prompt(question("a" * length))
+
+
+@asynchronous
+async def test_a_thought_that_the_prompt_opened_is_never_part_of_the_content():
+    engine = Scripted(lambda _: "Hm, well.</think>Yes.")
+    engine.model = copy.deepcopy(engine.model)
+    engine.model.tokenizer.template += "<think>"
+    engine.chat = Chat(engine.model)
+    with engine.running(Job(engine.prompt(question("Hi"))), False) as replies:
+        stream = [reply async for reply, _ in replies]
+    assert all("Yes.".startswith(reply.content) for reply in stream)
+    assert (stream[-1].thinking, stream[-1].content) == ("Hm, well.", "Yes.")
