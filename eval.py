@@ -25,7 +25,7 @@ import numpy as np
 from tqdm import tqdm
 
 from model import SpeechModel, load
-from support.formats.config import InputError, cli, located
+from support.formats.config import InputError, cli, located, replacing
 from support.formats.conversation import Conversation
 from support.formats.tool_calls import Reply
 from support.scoring import backends, bfcl, calls, display, predictions, retention, scoring
@@ -56,7 +56,7 @@ def mark(task: str, item: Item, replies: list[Reply], judge: str) -> scoring.Mar
     if "bfcl" in wanted:  # BFCL's rows come with rules of their own
         right = bfcl.is_right(replies[0].calls, wanted["bfcl"], item.questions[0].tools)
         return {"accuracy": [right, 1]}
-    return scoring.tool_calls(wanted, [reply.calls for reply in replies])
+    return scoring.tool_calls(wanted, replies)
 
 
 def ask_and_mark(task: str, ask: backends.Ask, items: list[Item], judge: str = "") -> None:
@@ -81,8 +81,10 @@ def tables(records: list[dict]) -> dict[str, np.ndarray]:
     """The rows' marks, as one (N, K) table for each score.
 
     A row that failed counts as wrong: dropping it would reward a model for failing.
+    A reply that was cut off cannot pass either, since it might have gone on to say anything.
     """
     failed = np.array([bool(record["error"]) for record in records])  # (N,)
+    cut = np.array([bool(record.get("cut")) for record in records])  # (N,)
     found = {}
     for name in dict.fromkeys(name for record in records for name in record["marks"]):
         known = [record["marks"][name] for record in records if name in record["marks"]]
@@ -92,9 +94,15 @@ def tables(records: list[dict]) -> dict[str, np.ndarray]:
         table = np.array([record["marks"].get(name, unknown) for record in records], float)
         if name in scoring.ERROR_RATES:
             table[failed, 0] = table[failed, 1]  # every word is an error
-        elif name not in scoring.MEASUREMENTS:
+        elif name in scoring.PARTIAL_CREDIT:
             table[failed, :-1] = 0  # nothing is right
+        elif name not in scoring.MEASUREMENTS:
+            table[failed | cut, :-1] = 0
         found[name] = table
+    # BLEU takes one tokeniser for a whole corpus. Each row was counted both ways.
+    by_character = found.pop("bleu_by_character", None)
+    if by_character is not None and scoring.is_unspaced([r["wanted"] or "" for r in records]):
+        found["bleu"] = by_character
     return found
 
 
@@ -125,6 +133,7 @@ def marks(
             records.append(item.record())
     if not records:
         raise InputError("there are no examples to score")
+    display.problems(records)
     return tables(records)
 
 
@@ -247,8 +256,10 @@ def main(
         raise InputError("--max-tokens and --limit must be 1 or more, and --worst 0 or more")
     run = backends.Run(task, model, max_tokens, thinking, cascade, language, judge, backbone, voice)
     run.check(view)
-    json = predictions.scores_path(json, run, data, view, limit)
     test_set = TestSet(task, data, answers, limit)
+    if json:
+        predictions.check_replaceable(json, test_set.size, view == "both")
+    json = json or predictions.default_path(run, data, view, limit)
     theirs = predictions.read(against) if against else []
 
     mark_batch: Callable[[list[Item]], None]
@@ -280,7 +291,8 @@ def main(
     if against:
         with located(str(against)):
             scores["against"] = differences(records, theirs)
-    json.write_text(jsonlib.dumps(scores, indent=1))
+    with replacing(json) as scratch:
+        scratch.write_text(jsonlib.dumps(scores, indent=1))
 
     name, table = next(iter(tables(records).items()))  # the task's first score ranks the rows
     display.worst_rows(records, name, [score(name, row) for row in table], worst)

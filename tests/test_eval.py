@@ -13,6 +13,7 @@ from pathlib import Path
 import backbones
 import numpy as np
 import pytest
+import sacrebleu
 import torch
 from callers import asynchronous, tiny_model
 from conftest import ROOT
@@ -62,15 +63,16 @@ def server(monkeypatch):
             message = {"tool_calls": [{"function": reply}]} if isinstance(reply, dict) else {"content": reply}
             self.send_response_only(reply if isinstance(reply, int) else 200)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
+            self.wfile.write(json.dumps({"choices": [{"message": message, "finish_reason": mock.finish}]}).encode())
 
-    monkeypatch.setattr(endpoint, "PAUSES_S", (0,))
+    monkeypatch.setattr(endpoint, "RETRIES", 0)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as mock:
         mock.request_queue_size = 32
         mock.server_bind()
         mock.server_activate()
         mock.requests, mock.name = [], f"mock@http://127.0.0.1:{mock.server_port}/v1"
+        mock.finish = "stop"
         mock.script = lambda text: text.removeprefix("Transcribe: ")
         threading.Thread(target=mock.serve_forever, args=[0.01]).start()
         yield mock
@@ -100,9 +102,83 @@ def test_recognition_gives_plain_fractions_and_shows_its_worst_row(server, capsy
     assert [record["got"] for record in saved] == ["A", "AB", "x y", "ABCD"]
 
 
-def test_a_run_on_the_first_rows_keeps_a_whole_runs_predictions(server):
-    whole, glance = (Path(run("asr", server.name, limit=limit)["predictions"]) for limit in (None, 1))
-    assert (len(predictions.read(whole)), len(predictions.read(glance))) == (4, 1)
+def test_a_run_on_the_first_rows_keeps_its_predictions_apart(server):
+    first, whole = (Path(run("asr", server.name, limit=limit)["predictions"]) for limit in (1, None))
+    assert (len(predictions.read(whole)), len(predictions.read(first))) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    "taken, out",
+    [
+        ("data.jsonl",) * 2,
+        ("a.wav",) * 2,
+        ("notes.json",) * 2,
+        ("notes.predictions.jsonl", "notes.txt"),
+        ("a.wav", "."),
+    ],
+)
+def test_scores_replace_no_file_of_the_users(server, taken, out):
+    if not Path(taken).exists():
+        Path(taken).write_text('{"examples": 1}')
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(InputError, match="another --json"):
+        run("asr", server.name, out=out)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before and not server.requests
+
+
+def test_scores_replace_an_empty_file_and_their_like_but_no_fuller_run(server):
+    Path("out.json").touch()
+    run("asr", server.name)
+    full = run("asr", server.name, view="both")
+    Path("few.jsonl").write_text('{"audio": "a.wav", "text": "a"}')
+    for options in ({"view": "both", "limit": 3}, {"view": "both", "data": "few.jsonl"}, {}):
+        with pytest.raises(InputError, match="out.json holds a fuller run"):
+            run("asr", server.name, **options)
+    assert json.loads(Path("out.json").read_text()) == full == run("asr", server.name, view="both")
+
+
+@pytest.mark.parametrize(
+    "task, row, reply, scores",
+    [
+        ("tools", chat("Hi", "Hello") | {"tools": [TOOL]}, "", {"accuracy": 0, "turn_accuracy": 0}),
+        ("tools", chat("Hi") | {"id": "irrelevance_0", "tools": [TOOL]}, "", {"accuracy": 0}),
+        ("reasoning", chat("How many?", "5"), "First there are 5", {"accuracy": 0}),
+        ("asr", chat("Hi", "a b"), "a b", {"exact": 0, "wer": 0}),
+        ("translation", chat("Hi", "a b c d"), "a b c d", {"bleu": 1}),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_reported_and_cannot_pass(server, capsys, task, row, reply, scores):
+    write([row])
+    server.script, server.finish = lambda text: reply, "length"
+    for _ in ("asked", "resumed"):
+        report = run(task, server.name, same_server=True)
+        assert {name: report[name] for name in scores} == pytest.approx(scores)
+        assert (report["cut"], report["failed"]) == (1, 0) and "--max-tokens" in capsys.readouterr().err
+
+
+def test_a_local_reply_that_was_cut_off_is_no_decision_to_make_no_call(toy, monkeypatch, capsys):
+    monkeypatch.setattr(eval, "SHORT_TOKENS", 1)
+    assert eval.evaluate("tools", toy, [parse(chat("Hi", "Hello") | {"tools": [TOOL]}, None, "here")])["accuracy"] == 0
+    assert "1 of 1 rows were cut off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "references, replies, tokenize",
+    [
+        (
+            ["今天天气很好。", "我想去北京看看。", "用iPhone 15 Pro"],
+            ["今天天气不好。", "我想去北京。", "用iPhone 15"],
+            "char",
+        ),
+        (["the cat sat on the mat all day", "go 北京大学"], ["the cat sat on a mat all day", "go 北京大"], "13a"),
+    ],
+)
+def test_bleu_takes_one_tokeniser_for_the_corpus(server, references, replies, tokenize):
+    write(chat(str(i), reference) for i, reference in enumerate(references))
+    server.script = lambda text: replies[int(text)]
+    report = run("translation", server.name)
+    assert 100 * report["bleu"] == pytest.approx(sacrebleu.corpus_bleu(replies, [references], tokenize=tokenize).score)
+    assert [*report["intervals"]] == ["bleu"]
 
 
 def test_a_file_as_windows_saves_it_gives_the_same_report(server):
@@ -174,7 +250,7 @@ def test_two_runs_are_compared_only_on_the_same_rows(server):
     server.script = lambda text: "a"
     assert run("asr", server.name, against=other)["against"]["exact"]["value"] == -0.75
     with pytest.raises(InputError, match="other.predictions.jsonl: it has 4 rows and this run has 3"):
-        run("asr", server.name, against=other, limit=3)
+        run("asr", server.name, against=other, limit=3, out="three.json")
     write([{"audio": f"{word}.wav", "text": word} for word in WORDS[::-1]])
     with pytest.raises(InputError, match="not the same question"):
         run("asr", server.name, against=other)
@@ -258,7 +334,7 @@ def test_a_judge_grades_and_an_unreadable_verdict_counts_as_wrong(server):
         ),
         ("asr", [], {}, "data.jsonl has no rows"),
         ("asr", [chat("a", "a")], {"against": Path("data.jsonl")}, "data.jsonl, line 1: this is not a prediction"),
-        ("asr", [], {"out": "data.jsonl"}, "the data itself"),
+        ("asr", [chat("a", "a")], {"out": "data.jsonl"}, "holds no scores"),
         ("asr", [], {"limit": 0}, "--limit"),
         ("judged", [], {}, "--judge"),
         ("retention", [], {}, "--backbone"),

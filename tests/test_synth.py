@@ -16,7 +16,7 @@ import soundfile
 import synth
 from generate import generate
 from model import load, save
-from support.formats import audio, endpoint
+from support.formats import audio
 from support.formats.config import InputError
 from support.formats.conversation import parse, transcription
 from support.formats.corpora import open_corpus
@@ -51,11 +51,11 @@ def server(monkeypatch):
             mock.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             reply = mock.replies.pop(0)
             self.send_response_only(reply if isinstance(reply, int) else 200)
+            self.send_header("Retry-After-Ms", "1")
             self.end_headers()
             completion = json.dumps({"choices": [{"message": {"content": str(reply)}}]}).encode()
             self.wfile.write(reply if isinstance(reply, bytes) else completion)
 
-    monkeypatch.setattr(endpoint, "PAUSES_S", (0, 0, 0))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with HTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.requests, mock.url = [], f"http://127.0.0.1:{mock.server_port}/v1"

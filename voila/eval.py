@@ -26,7 +26,7 @@ from support.formats.conversation import TRANSCRIBE, Conversation
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
 from support.formats.tool_calls import Reply
-from support.scoring import scoring
+from support.scoring import predictions, scoring
 from support.scoring.backends import Ask, Recogniser, Replies, Run, whisper
 from support.scoring.questions import text_of
 from support.synthesis import tts
@@ -51,7 +51,7 @@ def respond(
     for conversation in batch:
         try:
             [speech] = pipeline.reply([(conversation, voice)], max_tokens=max_tokens)
-            replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, []))
+            replies.append(Reply(recognise([speech.heard])[0] if recognise else speech.text, [], cut=speech.cut))
         except InputError as error:
             replies.append(error)
     return replies
@@ -287,9 +287,9 @@ def main(
         json: Where the scores go, with every row's record.
         recogniser: The Whisper model that writes the speech down.
     """
-    if json and (json.is_dir() or json.resolve() == data.resolve()):
-        raise InputError(f"--json {json} is a folder or the data itself; name a file for the scores")
     rows, pipeline = list(open_corpus(data, "test")), VoilaPipeline(model)
+    if json:
+        predictions.check_replaceable(json, len(rows))
     torch.manual_seed(0)
     if task == "turns":
         records = turns(pipeline, rows, len(rows))

@@ -36,6 +36,7 @@ BATCH_SIZE = 32
 class Speech:
     text: str
     waveform: np.ndarray  # at the codec's rate; empty if the reply was written
+    cut: bool = False  # it ran out of room before its end
 
     @property
     def heard(self) -> np.ndarray:
@@ -127,10 +128,11 @@ class VoilaPipeline:
                 self.write_first(asked, batch, max_tokens)
             complete(self.model, batch, temperature, max_tokens)
             for (conversation, voice), utterance in zip(asked, batch):
-                if voice and script(conversation) and utterance.tokens[-1] != self.model.marks.eos:
+                cut = utterance.tokens[-1] != self.model.marks.eos
+                if cut and voice and script(conversation):
                     raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
                 text, codes = self.chat.separate(utterance.tokens[utterance.start :])
-                yield Speech(text, self.codec.decode(torch.tensor(codes)))
+                yield Speech(text, self.codec.decode(torch.tensor(codes)), cut)
 
 
 def request(text: str = "", clip: Clip | None = None, persona: str = "") -> Conversation:

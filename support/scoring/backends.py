@@ -22,7 +22,7 @@ from model import SpeechModel, load
 from support.formats import endpoint, weights
 from support.formats.audio import RATE
 from support.formats.config import InputError, located
-from support.formats.conversation import TRANSCRIBE, Conversation, parse_call
+from support.formats.conversation import TRANSCRIBE, Conversation
 from support.formats.released import SMALL_ENCODER, model_type
 from support.formats.tool_calls import Reply
 from support.layers.hardware import hardware
@@ -98,23 +98,22 @@ def local(model: SpeechModel, max_tokens: int, thinking: bool, batch: list[Conve
 
 
 def remote(name: str, max_tokens: int, thinking: bool, batch: list[Conversation]) -> Replies:
-    model, _, url = name.rpartition("@")
-    post = partial(endpoint.post, url, "chat/completions")
-    settings = {"model": model, "temperature": 0, "max_completion_tokens": max_tokens}
+    settings: dict = {"max_completion_tokens": max_tokens}
     settings |= {"reasoning_effort": "medium"} if thinking else {}
 
     def ask(conversation: Conversation) -> Reply | InputError:
-        request = {"messages": [*map(wire_message, conversation.messages)], "tools": conversation.tools}
+        request = settings | {"messages": [*map(wire_message, conversation.messages)]}
+        request |= {"tools": conversation.tools} if conversation.tools else {}
         try:
             with located(conversation.where):
-                return read_completion(post(settings | {key: value for key, value in request.items() if value}))
+                return endpoint.chat(name, request)
         except InputError as error:
             return error
         except ConnectionError as error:
             # Is it this row, or the server? If a greeting fails too, its error stops the run.
             greeting = [{"role": "user", "content": "Hello."}]
             with suppress(InputError):
-                post(settings | {"messages": greeting, "max_completion_tokens": 1})
+                endpoint.chat(name, {"messages": greeting, "max_completion_tokens": 1})
             return InputError(f"{conversation.where}: {error}")
 
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
@@ -143,15 +142,6 @@ def wire_part(part: dict) -> dict:
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
     return part
-
-
-def read_completion(body: bytes) -> Reply:
-    try:
-        message = json.loads(body)["choices"][0]["message"]
-        content = (message.get("content") or "").rpartition("</think>")[2].strip()
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"the server did not answer with a chat completion: {body[:200]!r}") from None
-    return Reply(content, [parse_call(call, "call")["function"] for call in message.get("tool_calls") or []])
 
 
 def whisper(name: str, language: str) -> Recogniser:

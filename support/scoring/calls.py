@@ -8,7 +8,6 @@ chat's own calls, by whatever route. Unlike τ-Voice's caller, ours follows its 
 import asyncio
 import base64
 import itertools
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ import numpy as np
 
 import serve
 from model import SpeechModel
-from support.formats import audio
+from support.formats import audio, endpoint
 from support.formats.config import InputError, located
 from support.formats.conversation import expect, parse_call
 from support.scoring.backends import Run
@@ -67,6 +66,7 @@ class Caller:
     calls: list[dict] = field(default_factory=list)
     heard: list[str] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
+    cut: bool = False
 
     async def microphone(self, sound: bytes, start: float) -> None:
         size = CHUNK_MS * PCM.bytes_per_ms
@@ -103,6 +103,7 @@ class Caller:
         """Run the response's calls. If there were any, another response follows."""
         if response["status"] == "failed":
             raise InputError(f"a response failed: {response.get('status_details')}")
+        self.cut |= response["status"] == "incomplete"
         parts = [part for item in response["output"] for part in item.get("content", [])]
         self.heard += [part.get("transcript") for part in parts]
         calls = [item for item in response["output"] if item["type"] == "function_call"]
@@ -133,8 +134,7 @@ async def call_server(name: str, run: Run, item: Item) -> None:
         "tools": [{"type": "function", **tool["function"]} for tool in task.tools],
     } | ({"reasoning": {"effort": "medium"}} if run.thinking else {})
     model, _, url = name.rpartition("@")
-    key = os.environ.get("OPENAI_API_KEY")
-    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"} if key else {}) as http:
+    async with aiohttp.ClientSession(headers=endpoint.authorization(url)) as http:
         try:
             socket = await http.ws_connect(f"{url.rstrip('/')}/realtime", params={"model": model})
         except aiohttp.ClientError as error:
@@ -152,6 +152,7 @@ async def call_server(name: str, run: Run, item: Item) -> None:
     item.wanted = state_after([call["function"] for call in due], latest_wins)
     state = state_after(caller.calls, latest_wins)
     item.got = {"state": state, "heard": caller.heard}
+    item.cut = caller.cut
     waits = [sum(caller.waits), len(caller.waits)]
     item.marks = {"pass@1": [state == item.wanted, 1], "latency_s": waits, "responsiveness": waits}
 

@@ -1,4 +1,4 @@
-"""What eval.py prints: the rows that failed, the worst rows, and the scores."""
+"""What eval.py prints: the rows that failed or were cut off, the worst rows, and the scores."""
 
 import sys
 
@@ -9,14 +9,17 @@ GAPS = {"speech_gap": "The audio view minus the text view", "against": "This run
 
 
 def problems(records: list[dict]) -> dict[str, int]:
-    """Name the first rows that failed, and count them all."""
+    """Name the first rows that failed or were cut off, and count them all."""
     errors = [record["error"] for record in records if record["error"]]
     if len(errors) == len(records):
         raise InputError(f"no row could be scored. The first: {errors[0]}")
     if errors:
         title = f"{len(errors)} of {len(records)} rows failed, and count as wrong:"
         print(title, *errors[:5], sep="\n  ", file=sys.stderr)
-    return {"failed": len(errors)}
+    if cut := [record["where"] for record in records if record.get("cut")]:
+        title = f"{len(cut)} of {len(records)} rows were cut off, and cannot pass; see --max-tokens:"
+        print(title, *cut[:5], sep="\n  ", file=sys.stderr)
+    return {"failed": len(errors), "cut": len(cut)}
 
 
 def worst_rows(records: list[dict], name: str, values: list[float], count: int) -> None:

@@ -13,12 +13,15 @@ from pathlib import Path
 from support.formats import weights
 from support.formats.config import ROOT, InputError, located, replacing
 from support.formats.tables import Json
+from support.formats.tool_calls import json_at
 from support.layers.hardware import hardware
 from support.scoring.backends import Run, is_address
 from support.scoring.questions import Item
 from support.synthesis.export import whole_lines
 
 FIELDS = {"where", "asked", "wanted", "got", "marks", "error", "key"}
+OPENING = b'{"where": "'  # of every record
+MAX_REPORT_BYTES = 2**27  # so that a corpus given by mistake is not read whole
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -48,12 +51,31 @@ def fingerprint(run: Run) -> str:
     return repr((run, models, files_digest(code), hardware()))
 
 
-def scores_path(given: Path | None, run: Run, data: Path, view: str, limit: int | None) -> Path:
+def default_path(run: Run, data: Path, view: str, limit: int | None) -> Path:
     name = hashlib.sha256(repr((run, data, view, limit)).encode()).hexdigest()[:8]
-    path = given or Path(f"runs/eval/{run.task}-{name}.json")
-    if path.is_dir() or path.resolve() == data.resolve():
-        raise InputError(f"--json {path} is a folder or the data itself; name another file")
-    return path
+    return Path(f"runs/eval/{run.task}-{name}.json")
+
+
+def head(path: Path, size: int) -> bytes:
+    """The start of a file that is about to be written. One that does not exist yet is empty."""
+    if not path.exists():
+        return b""
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file; give another --json")
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def check_replaceable(path: Path, rows: int, both_views: bool = False) -> None:
+    """Scores may replace only earlier scores, and not those of a fuller run."""
+    if not (text := head(path, MAX_REPORT_BYTES)):
+        return
+    match json_at(text.decode(errors="replace")):
+        case {"intervals": dict(), "examples": int(earlier_rows), **rest}:
+            if earlier_rows > rows or ("text_view" in rest and not both_views):
+                raise InputError(f"{path} holds a fuller run; remove it, or give another --json")
+        case _:
+            raise InputError(f"{path} exists and holds no scores; give another --json")
 
 
 def read(path: Path) -> list[dict]:
@@ -61,7 +83,7 @@ def read(path: Path) -> list[dict]:
     for i in range(len(table)):
         with located(table.where(i)):
             records.append(table[i])
-            if records[-1].keys() != FIELDS:
+            if FIELDS - records[-1].keys():
                 raise InputError("this is not a prediction from a run's .predictions.jsonl file")
     return records
 
@@ -77,6 +99,8 @@ def complete(path: Path, salt: str, mark: Callable, items: Iterable[Item], batch
     def key(item: Item) -> str:
         return hashlib.sha256((salt + item.digest).encode()).hexdigest()[:32]
 
+    if not OPENING.startswith(head(path, len(OPENING))):
+        raise InputError(f"{path} exists and holds no predictions; give another --json")
     path.parent.mkdir(parents=True, exist_ok=True)
     whole_lines(path)
     saved = {record["key"]: record for record in read(path) if resume and not record["error"]}

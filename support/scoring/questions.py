@@ -20,6 +20,7 @@ from support.formats.conversation import Conversation, expect
 from support.formats.corpora import AUDIO, Corpus, Table, first, open_corpus, to_clip
 from support.formats.tool_calls import Reply
 from support.scoring import bfcl
+from support.scoring.scoring import plain_minus
 
 Task = Literal["asr", "translation", "tools", "reasoning", "instructions", "judged", "calls", "retention"]
 SHIPPED = {"home:tasks": ROOT / "recipes/home-tasks.jsonl"}
@@ -35,6 +36,7 @@ class Item:
     wanted: Any = None
     got: Any = None
     marks: dict[str, list[float]] = field(default_factory=dict)
+    cut: bool = False  # a reply ran out of tokens
     error: str | None = None
     digest: str = ""  # a hash of all in the row that could change the item's marks
 
@@ -58,11 +60,12 @@ class Item:
                 raise reply
         got = [reply.calls or reply.content or reply.raw for reply in replies]
         self.got = got[0] if len(got) == 1 else got
+        self.cut = any(reply.cut for reply in replies)
         return replies
 
     def record(self) -> dict:
         """What is saved. It leaves out the questions, whose sound would fill the memory."""
-        names = ("where", "asked", "wanted", "got", "marks", "error")
+        names = ("where", "asked", "wanted", "got", "marks", "cut", "error")
         return {name: getattr(self, name) for name in names}
 
 
@@ -135,7 +138,7 @@ def decisions(messages: list[dict]) -> list[int]:
 def reference(task: str, text: str) -> str:
     if not text.strip():
         raise InputError("the answer has no text; if it is a call, use the task tools")
-    if task == "reasoning" and not LABEL.fullmatch(text := text.casefold().strip().rstrip(".")):
+    if task == "reasoning" and not LABEL.fullmatch(text := plain_minus(text).casefold().strip().rstrip(".")):
         raise InputError(f"the answer {text!r:.40} is not a label or a number; use the task judged")
     return text
 

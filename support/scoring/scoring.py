@@ -8,19 +8,22 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
 
 import jiwer
 import numpy as np
-from num2words import num2words
 from sacrebleu import BLEU
-from whisper_normalizer.english import EnglishTextNormalizer
+from whisper_normalizer.english import EnglishNumberNormalizer, EnglishTextNormalizer
 
 from support.formats import endpoint
 from support.formats.config import InputError
+from support.formats.tool_calls import Reply
 from support.synthesis import spoken
 
 Marks = dict[str, list[float]]
 ERROR_RATES = ("wer", "wer_normalised", "cer")
+PARTIAL_CREDIT = ("bleu", "bleu_by_character", "turn_accuracy")  # a cut reply loses only its part
 MEASUREMENTS = ("kl", "latency_s", "responsiveness")  # amounts, so a failed row is not "wrong"
 LOWER_IS_BETTER = (*ERROR_RATES, "kl", "latency_s")
 # Scripts without spaces between words: Thai, Lao, Burmese, Khmer, Japanese and Chinese.
@@ -30,11 +33,31 @@ RUBRIC = (
     "Rate how correct and helpful the reply is, from 0 to 10. If there is a reference, it is right. "
     "Give a short reason, and end with the rating in this form: [[7]]"
 )
-whisper_normaliser = functools.cache(EnglishTextNormalizer)
+NUMBER = (  # all of "1/2", "5^2" or "4-5", so that no part of one passes for the answer
+    r"(?<![\w.])-?\.?\d++"  # the sign and the first digits
+    r"(?:(?:[-./:^,ex]|e-| ?\+ ?| (?=\d+/))\d+)*+"  # more digits, after a mark that joins them
+    r"(?: ?[²³¼-¾⅐-⅞]| dozen| squared| cubed)?+"
+    r"(?!st|nd|rd|th)"  # an ordinal is no answer
+)
+
+
+@functools.cache
+def whisper_normaliser() -> EnglishTextNormalizer:
+    """The package adds four rules that Whisper's own normaliser lacks."""
+    normaliser = EnglishTextNormalizer()
+    for word in ("kinda", "sorta", "dunno", "cause"):
+        normaliser.replacers.pop(rf"\b{word}\b", None)
+    return normaliser
+
+
+def plain_minus(text: str) -> str:
+    """A typographic minus sign, or a dash in its place, becomes "-"."""
+    return re.sub(r"− ?|[‐‑‒–﹣－](?=[\d.$€£])", "-", text)
 
 
 def words(text: str, spells: bool = True) -> str:
     """The words as spoken: numbers spelled out, and no case or punctuation. Vowel signs and accents stay."""
+    text = plain_minus(text)
     text = unicodedata.normalize("NFKC", spoken.spell(text) if spells else text).casefold()
     text = re.sub("['’]", "", text)
     text = "".join(" " if unicodedata.category(c)[0] in "PSC" else c for c in text)
@@ -57,11 +80,18 @@ def recognition(wanted: str, reply: str) -> Marks:
     }
 
 
+def is_unspaced(references: list[str]) -> bool:
+    """Such a corpus is scored by character, as in CoVoST 2 (Wang et al., 2020)."""
+    text = "".join(references)
+    return len(UNSPACED.findall(text)) > len(text) / 3  # names, digits and punctuation fill the rest
+
+
 def translation(wanted: str, reply: str) -> Marks:
-    """A script without spaces is scored by character, as in CoVoST 2 (Wang et al., 2020)."""
-    tokenize = "char" if 3 * len(UNSPACED.findall(wanted)) > len(wanted) else "13a"
-    found = BLEU(tokenize=tokenize).corpus_score([reply], [[wanted]])
-    return {"bleu": [*found.counts, *found.totals, found.sys_len, found.ref_len]}
+    marks: Marks = {}
+    for name, tokenize in (("bleu", "13a"), ("bleu_by_character", "char")):
+        found = BLEU(tokenize=tokenize).corpus_score([reply], [[wanted]])
+        marks[name] = [*found.counts, *found.totals, found.sys_len, found.ref_len]
+    return marks
 
 
 def bleu(sums: np.ndarray) -> float:
@@ -77,15 +107,39 @@ def canonical(value: object) -> str:
     return json.dumps(plain, sort_keys=True, ensure_ascii=False)
 
 
-def tool_calls(wanted: list[list[dict]], made: list[list[dict]]) -> Marks:
+def tool_calls(wanted: list[list[dict]], replies: list[Reply]) -> Marks:
     """A turn is right with the same calls in any order, or with none where none is due; a row, if all its turns are."""
-    right = [sorted(map(canonical, a)) == sorted(map(canonical, b)) for a, b in zip(wanted, made)]
+    right = []
+    for due, reply in zip(wanted, replies):
+        same = sorted(map(canonical, due)) == sorted(map(canonical, reply.calls))
+        right.append(same and not reply.cut)
     return {"accuracy": [all(right), 1], "turn_accuracy": [sum(right), len(right)]}
 
 
-@functools.cache
-def small_numbers() -> dict[str, str]:
-    return {num2words(n).replace("-", " "): str(n) for n in range(100)}
+def in_digits(text: str) -> str:
+    """Write "minus one hundred and twenty" as -120, and "two thirds" as 2/3."""
+    # Whisper's parser gets one number at a time, since it would also join "two" and "second".
+    parser = EnglishNumberNormalizer()
+    scale = "|".join(parser.multipliers)
+    word = rf"(?:zero|{'|'.join([*parser.ones, *parser.tens])}|{scale})\b"
+    parts = {"half": 2, "halve": 2, "quarter": 4}
+    parts |= {name: n for name, (n, _) in (parser.ones_ordinal | parser.tens_ordinal).items() if n > 2}
+
+    def digits(match: re.Match) -> str:
+        words = parser.preprocess(match["number"].replace("-", " ")).split()
+        number = " ".join(parser.process_words(words))
+        if match["part"] and (number == "1" or match["plural"]):
+            return f"{number}/{parts[match['part']]}"
+        return f"{number}th" if match["part"] or match["first"] else number  # as in "twenty-fifth"
+
+    start = rf"(?:\b{word}|\b\d{{1,15}}(?:\.\d{{1,15}})?(?= (?:{scale}|and a half)\b))"
+    number = rf"(?P<number>{start}(?:[ -](?:and |point )?{word})*(?: and a half)?)"
+    ending = rf"(?:[ -](?P<part>{'|'.join(parts)})(?P<plural>s)?\b|(?P<first>-first|-second))?"
+    text = re.sub(r"(?<=\d)(?:,|\{,\})(?=\d{3})", "", text)  # thousands, also as LaTeX writes them
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(rf"(thousand|illion), (?={word})", r"\1 ", text)
+    text = re.sub(number + ending, digits, text)
+    return re.sub(r"(?:\b(?:minus|negative) |-)[$€£]?(?=\.?\d)", "-", text)
 
 
 def final_answer(reply: str, like: str) -> str | None:
@@ -93,17 +147,18 @@ def final_answer(reply: str, like: str) -> str | None:
 
     It is the first after the last "answer"; or else one that opens the reply, as in "No, since..."; or else the last.
     """
-    text = re.sub(r"[*_`]|\b(yes or no|valid or invalid)\b", "", reply.casefold()).strip()
+    text = re.sub(r"(?<=\d) ?[*×] ?(?=\d)", "x", plain_minus(reply.casefold()))  # not emphasis
+    text = re.sub(r"[*_`]|\b(yes or no|valid or invalid)\b", "", text).strip()
     if like in ("valid", "invalid"):
         negated = r"(?:\bnot|n['’]t) (?:(?:an?|be|\w+ly) )*(in)?valid\b"
         text, label = re.sub(negated, lambda match: " valid" if match[1] else " invalid", text), r"\b(?:in)?valid\b"
     elif like in ("yes", "no"):
         label = r"\byes\b|\bno\b(?! (?!(?:because|since|as|he|she|it|they)\b)\w)"  # not the "no" of "no one"
     else:
-        spelled = rf"\b{spoken.one_of(small_numbers())}\b(?! (?:hundred|thousand))"
-        text = re.sub(r"(?<=ty)-|(?<=\d),(?=\d{3})", lambda match: " " * (match[0] == "-"), text)
-        text, label = re.sub(spelled, lambda match: small_numbers()[match[0]], text), r"(?<![\w.])-?\d+(?:\.\d+)?"
-        text = re.sub(r"[\d.]+(?: ?[-+x×/] ?[\d.]+)+ ?=", "", text)  # of "1 + 2 = 3", only the result
+        text, label = re.sub(r"(?<=\d) ?[/⁄] ?(?=\d)", "/", in_digits(text)), NUMBER
+        arithmetic = r"[\d.]++(?: ?[-+x/] ?[\d.]++)*+( ?=)?"  # of "1 + 2 = 3", keep only the 3
+        text = re.sub(arithmetic, lambda match: "" if match[1] else match[0], text)
+        text = re.sub(rf"\bnot {NUMBER}", "", text)
     marked = re.findall(label, text.rpartition("answer")[2]) if "answer" in text else []
     opening = re.findall(rf"^({label})[.,!:]", text) if like.isalpha() else []
     return next(iter(marked + opening + re.findall(label, text)[::-1]), None)
@@ -111,7 +166,12 @@ def final_answer(reply: str, like: str) -> str | None:
 
 def reasoning(wanted: str, reply: str) -> Marks:
     found = final_answer(reply, wanted)
-    return {"accuracy": [found == wanted if found is None or wanted.isalpha() else float(found) == float(wanted), 1]}
+    right = found == wanted
+    if found and not wanted.isalpha():
+        numerator, _, denominator = found.partition("/")
+        with suppress(ArithmeticError):  # such as "4-5", which is no one number
+            right = Decimal(numerator) / Decimal(denominator or 1) == Decimal(wanted)
+    return {"accuracy": [right, 1]}
 
 
 @functools.cache

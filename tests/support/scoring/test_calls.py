@@ -95,6 +95,24 @@ async def test_a_call_that_breaks_off_is_an_error_of_its_own_row():
 
 
 @asynchronous
+async def test_a_response_that_runs_out_of_tokens_is_recorded_as_cut():
+    assert (await phone(scripted(lambda prompt: "ha" * 40), task(1)))["cut"]
+
+
+@asynchronous
+async def test_a_realtime_server_gets_its_own_key_and_not_openais(monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    monkeypatch.delenv("NANOVOICE_ENDPOINT_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    async with serving(setting(1), Gate(key="made-up")) as address:
+        with pytest.raises(ConnectionError, match="401"):
+            await calls.call_server(f"{address}/v1", RUN, task(1))
+        monkeypatch.setenv("NANOVOICE_ENDPOINT_KEY", "made-up")
+        await calls.call_server(f"{address}/v1", RUN, item := task(1))
+    assert item.marks["pass@1"] == [True, 1] and not item.cut
+
+
+@asynchronous
 async def test_an_address_without_realtime_stops_the_run():
     async with serving(scripted(), Gate()) as address:
         with pytest.raises(ConnectionError, match="opened no Realtime session"):

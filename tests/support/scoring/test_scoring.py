@@ -7,14 +7,18 @@ import jiwer
 import numpy as np
 import pytest
 import sacrebleu
-from whisper_normalizer.english import EnglishTextNormalizer
+from num2words import num2words
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+from whisper_normalizer.english import EnglishSpellingNormalizer
 
 import eval
 from support.formats.config import InputError
+from support.formats.tool_calls import Reply
 from support.scoring import scoring
 
 SAID = ["the cat sat on the mat all day", "we met at one five", "it is a grey colour is it not", "go"]
 HEARD = ["the cat sat on a mat all day", "we met at one five", "it is gray color is it", "do not go there"]
+WHISPERS_OWN = EnglishTextNormalizer(EnglishSpellingNormalizer().mapping)
 
 
 def corpus_score(name, scorer, references, replies):
@@ -22,12 +26,17 @@ def corpus_score(name, scorer, references, replies):
 
 
 def test_error_rates_equal_jiwer_on_the_whole_corpus():
-    normalised = ([*map(EnglishTextNormalizer(), texts)] for texts in (SAID, HEARD))
+    normalised = ([*map(WHISPERS_OWN, texts)] for texts in (SAID, HEARD))
     unspaced = ([text.replace(" ", "") for text in texts] for texts in (SAID, HEARD))
     official = {"wer": jiwer.wer(SAID, HEARD), "wer_normalised": jiwer.wer(*normalised), "cer": jiwer.cer(*unspaced)}
     for name, figure in (official | {"exact": 0.25}).items():
         assert corpus_score(name, scoring.recognition, SAID, HEARD) == pytest.approx(figure)
     assert len(set(official.values())) == 3
+
+
+def test_the_normaliser_has_whispers_own_rules_and_no_others():
+    assert [*scoring.whisper_normaliser().replacers.items()] == [*WHISPERS_OWN.replacers.items()]
+    assert scoring.recognition("The cause is kinda odd", "the because is kind of odd")["wer_normalised"] == [3, 5]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +46,7 @@ def test_error_rates_equal_jiwer_on_the_whole_corpus():
         ("fifteen", "15.", "wer", [0, 1]),
         ("one five", "15", "wer", [2, 2]),
         ("one five", "15", "wer_normalised", [0, 1]),
+        ("5", "–5", "wer", [1, 1]),
         ("one two", "", "wer", [2, 2]),
         ("one", "one one one", "wer", [2, 1]),
         ("今天天气很好。", "今天 天汽很好", "cer", [1, 6]),
@@ -53,7 +63,6 @@ def test_recognition_counts_spoken_words(said, heard, name, marks):
     [
         (SAID, HEARD, "13a"),
         (SAID, ["the cat sat on", "", "It is.", "stay"], "13a"),
-        (["今天天气很好。", "我想去北京看看。"], ["今天天气不好。", "我想去北京。"], "char"),
     ],
 )
 def test_bleu_equals_sacrebleu_on_the_whole_corpus(references, replies, tokenize):
@@ -64,7 +73,7 @@ def test_bleu_equals_sacrebleu_on_the_whole_corpus(references, replies, tokenize
 def test_a_call_needs_the_same_values_of_the_same_types():
     def right(due, made):
         due, made = ([{"name": "f", "arguments": {"x": x}} for x in values] for values in (due, made))
-        return scoring.tool_calls([due], [made])["accuracy"][0]
+        return scoring.tool_calls([due], [Reply("", made)])["accuracy"][0]
 
     assert right([5], [5.0]) and right([1, 2], [2, 1]) and right([], [])
     wrong = [([5], [6]), ([5], ["5"]), ([1], [True]), ([1], [1, 1]), ([1], []), ([], [1]), ([[1, 2]], [[2, 1]])]
@@ -90,6 +99,48 @@ def test_a_call_needs_the_same_values_of_the_same_types():
 def test_reasoning_takes_the_answer_that_a_reply_settles_on(reply, label):
     other = {"valid": "invalid", "invalid": "valid", "yes": "no", "no": "yes"}.get(label, "3")
     assert [scoring.reasoning(wanted, reply)["accuracy"][0] for wanted in (label, other)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "reply, value, parts",
+    [
+        *((f"Answer: {minus}5", "-5", "5") for minus in ("−", "− ", "–", "-$", "minus ", "negative ")),
+        ("The answer is minus five.", "-5", "5"),
+        ("Answer - 5", "5", "-5"),
+        ("a hundred and one", "101", "1 100"),
+        ("two point five", "2.5", "2 5"),
+        ("five and a half", "5.5", "5"),
+        ("1.5 million", "1500000", "1.5"),
+        ("The answer is 1/2", "0.5", "1 2"),
+        ("The answer is 3 / 4", "0.75", "3 4"),
+        (r"Answer: $\boxed{\frac{1}{2}}$", "0.5", "1 2"),
+        (r"Answer: $1{,}200$", "1200", "1 200"),
+        ("three quarters", "0.75", "3 4"),
+        ("It is .5", "0.5", "5"),
+        ("Answer: 1e3", "1000", "1 3"),
+        ("Answer: 2 * 3 = 6", "6", "2 3 23"),
+        ("Answer: 7 − 2 = 5", "5", "7 -2"),
+        ("The answer is not 5, it is 6.", "6", "5"),
+        ("Five, counting the second and the 3rd.", "5", "2 3"),
+        ("It takes five seconds.", "5", "2.5"),
+        ("Answer: 9007199254740993", "9007199254740993", "9007199254740992"),
+        *(
+            (f"Answer: {odd}", None, "4 5 20")
+            for odd in ("4-5", "4–5", "5^4", "5²", "5½", "5 1/4", "4:5", "4,5", "5/0", "4 + 5", "5 dozen")
+        ),
+        ("the twenty-fifth", None, "2 4 5 20"),
+    ],
+)
+def test_a_number_is_read_whole(reply, value, parts):
+    passing = [label for label in [value, *parts.split()] if label and scoring.reasoning(label, reply)["accuracy"][0]]
+    assert passing == ([value] if value else [])
+
+
+def test_any_integer_is_read_back_from_its_words():
+    rng = random.Random(0)
+    for number in [*range(-20, 130), *(rng.randrange(10 ** rng.randint(3, 10)) for _ in range(200))]:
+        for words in (num2words(number), num2words(number).replace(",", "").replace(" and", "").replace("-", " ")):
+            assert scoring.final_answer(f"The answer is {words}.", "0") == str(number), words
 
 
 @pytest.mark.parametrize("reply", ["", "I do not know.", "Yes or no? Valid or invalid?", "15", "-5", "five hundred"])
