@@ -14,11 +14,11 @@ D decoder width.
 
 import json
 import random
-import re
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
+import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -68,7 +68,8 @@ class Alignment:
 
 def plain(text: str) -> str:
     """The words, without what cannot be heard. Names keep their capitals, and so their tokens."""
-    text = re.sub(r"[^\w\s']", " ", text).strip()
+    # Unlike re's, regex's \w holds the combining marks, such as the vowel signs of Hindi.
+    text = " ".join(regex.findall(r"[\pL\pN_'][\w\pN']*", text))
     text = text.lower() if text.isupper() else text[:1].lower() + text[1:]
     return "".join(" " + word for word in text.split())
 

@@ -410,7 +410,8 @@ class Pipeline:
 
     async def speak(self, text: str, settings: Settings) -> bytes:
         def synthesise() -> bytes:
-            words = re.sub(r"[*_`#]", " ", spoken.spell(text.strip()))  # Markdown is not spoken
+            words = tts.spell_for(self.voice, text.strip())
+            words = re.sub(r"[*_`#]", " ", words)  # Markdown is not spoken
             format = settings.output_format
             return format.encode(tts.speak(words, self.voice, settings.speed, rate=format.rate))
 

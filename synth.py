@@ -24,7 +24,7 @@ from support.formats.audio import RATE, Clip
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import Conversation
 from support.formats.corpora import open_corpus
-from support.synthesis import export, fidelity, spans, spoken, tts
+from support.synthesis import ambiguous, export, fidelity, spans, spoken, tts
 from support.synthesis.continuation import add_replies
 from support.synthesis.export import Outcome, Sources, read
 from support.synthesis.workers import CORES, in_order
@@ -36,11 +36,12 @@ ROWS_A_WORKER = 16  # fewer would not repay the start of a process
 Voice = tuple[str, float, float]  # a speaker, a speed and a pitch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Steps:
-    """The five hooks, in the order in which they run, and their settings."""
+    """The hooks, in the order in which they run, and their settings."""
 
     choose: Callable[[str, random.Random], list[str]] = spans.by_rules  # a turn -> its spans
+    leave: Callable[[str, str], list[tuple[int, int]]] = ambiguous.find  # what must stay text
     spell: Callable[[str], str] = spoken.spell  # "$5" -> "five dollars"
     speak: Callable[[str, str, float, float], np.ndarray] = tts.speak  # text, *voice -> sound
     recognise: Callable[[np.ndarray, str], str] | None = fidelity.whisper  # sound, script -> text
@@ -52,13 +53,26 @@ class Steps:
     tolerance: float = 0.1
     attempts: int = 3
     seed: int = 0
+    language: str = ""  # if empty, that of the voices
+
+    def __post_init__(self) -> None:
+        """The default voices, spelling and recogniser are for English. Adapt them to any other."""
+        self.language = self.language.lower().partition("-")[0]
+        if self.voices == VOICES and self.language not in ("", "en"):
+            self.voices = ("espeak",)
+        self.voices, self.language = tts.match_language(self.voices, self.language)
+        if self.language != "en" and self.spell is spoken.spell:
+            self.spell = str  # the text goes to the voice as it is
+        if self.language != "en" and self.recognise is fidelity.whisper:
+            self.recognise = partial(fidelity.whisper, language=self.language)
 
 
 def say_span(written: str, voice: Voice, steps: Steps) -> list[dict]:
     """Spell, speak and check a span. It becomes one audio part, or more if it lasts too long."""
     said = " ".join(steps.spell(written).split())
-    with located("spoken form"):
-        fidelity.check_spoken_form(written, said)
+    if steps.language == "en":  # the check knows only English readings
+        with located("spoken form"):
+            fidelity.check_spoken_form(written, said)
 
     might_fit = len(said) < LETTERS_A_SECOND * steps.max_seconds
     waveform = steps.speak(said, *voice) if might_fit else None
@@ -71,7 +85,7 @@ def say_span(written: str, voice: Voice, steps: Steps) -> list[dict]:
             raise InputError(f"{said!r} came out as silence")
         heard = steps.recognise(waveform, said) if steps.recognise else said
         if heard != said:
-            fidelity.check_transcript(said, heard, steps.tolerance)
+            fidelity.check_transcript(said, heard, steps.tolerance, steps.language)
     heard += written[len(written.rstrip()) :]  # the space before the next part
     clip = Clip(waveform)
     return [{"type": "audio", "clip": clip, "text": written, "spoken": said, "heard": heard}]
@@ -95,7 +109,8 @@ def mark_spans(message: dict, rng: random.Random, steps: Steps) -> dict:
     parts = []
     for part in message["content"]:
         if message["role"] == "user" and part["type"] == "text":
-            parts += spans.split(part["text"], steps.choose(part["text"], rng))
+            text = part["text"]
+            parts += spans.split(text, steps.choose(text, rng), steps.leave(text, steps.language))
         else:
             parts.append(part)
     return message | {"content": parts}
@@ -173,7 +188,7 @@ def main(
     chooser: str | None = None,
     judge: str | None = None,
     recogniser: str | None = fidelity.WHISPER,
-    language: str = "en",
+    language: str = "",
     tolerance: float = Steps.tolerance,
     attempts: int = Steps.attempts,
     max_seconds: float = Steps.max_seconds,
@@ -193,7 +208,7 @@ def main(
         chooser: MODEL@URL of an LLM that chooses the spans, in place of the rules.
         judge: MODEL@URL of an LLM that checks each whole turn.
         recogniser: The Whisper model that checks the speech, or None.
-        language: The chats' language, as Whisper names it. Only English is spelled out.
+        language: The chats' language, such as en or nl. By default, that of the voices.
         tolerance: The share of letters that the recogniser may get wrong.
         attempts: How many voices to try before a conversation is rejected.
         max_seconds: The longest clip, up to 30.
@@ -206,16 +221,10 @@ def main(
     if not (attempts >= 1 and tolerance >= 0 and workers >= 0):
         raise InputError("--attempts must be 1 or more, and --tolerance and --workers 0 or more")
     sources = open_corpus(chats)
-    recognise = None
-    if str(recogniser).lower() != "none":
-        if not importlib.util.find_spec("transformers"):
-            raise InputError("checks need `pip install transformers`; or pass --recogniser None")
-        recognise = partial(fidelity.whisper, name=str(recogniser), language=language)
     choose = partial(spans.by_llm, llm=chooser) if chooser else spans.by_rules
     steps = Steps(
         choose=partial(choose, strategy=strategy),
-        spell=spoken.spell if language == "en" else str,
-        recognise=recognise,
+        recognise=None,
         judge=partial(fidelity.judge_turn, llm=judge) if judge else None,
         voices=voices,
         speed=speed,
@@ -224,12 +233,17 @@ def main(
         tolerance=tolerance,
         attempts=attempts,
         seed=seed,
+        language=language,
     )
+    if str(recogniser).lower() != "none":
+        if not importlib.util.find_spec("transformers"):
+            raise InputError("checks need `pip install transformers`; or pass --recogniser None")
+        steps.recognise = partial(fidelity.whisper, name=str(recogniser), language=steps.language)
     folder = synthesise(sources, out, steps, workers, backbone)
     kept = f"{folder.kept} conversations in {out}/conversations.jsonl"
     print(f"{kept}, {folder.rejected} in {out}/rejected.jsonl")
     if not folder.kept:
-        raise InputError(f"every row was rejected; {out}/rejected.jsonl says why")
+        raise InputError(f"no row was kept; {out}/rejected.jsonl says why")
 
 
 if __name__ == "__main__":

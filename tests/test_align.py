@@ -23,6 +23,11 @@ def test_what_cannot_be_heard_is_dropped():
     assert plain("HE SAID SO") == " he said so"
 
 
+@pytest.mark.parametrize("words", ["बत्ती जलाओ", "விளக்கை ஏற்று", "เปิดไฟ", "مَرْحَبًا", "می\u200cروم", "cafe\u0301"])
+def test_vowel_signs_and_other_marks_are_part_of_a_word(words):
+    assert plain(f"{words}! \u2764\ufe0f") == f" {words}"
+
+
 def test_the_coarse_layer_equals_the_full_one_that_it_becomes():
     coarse, stacks = Coarse(torch.nn.Linear(8 * 5, 6), 8), torch.randn(3, 8 * 5)
     torch.testing.assert_close(coarse(stacks), F.linear(stacks, coarse.full_weight()))

@@ -48,3 +48,12 @@ def test_the_voice_is_given_words_rather_than_signs(monkeypatch):
     monkeypatch.setattr(tts, "speak", lambda text, *rest, **options: said.append(text) or speak(text, *rest, **options))
     assert asyncio.run(scripted().speak("**Only** $3.50", Settings()))
     assert said[0].split() == ["Only", "three", "dollars", "and", "fifty", "cents"]
+
+
+def test_a_dutch_voice_is_given_no_english_words(monkeypatch):
+    said, speak = [], tts.speak
+    monkeypatch.setattr(tts, "speak", lambda text, *rest, **options: said.append(text) or speak(text, *rest, **options))
+    assistant = scripted()
+    assistant.voice = "espeak:nl"
+    assert asyncio.run(assistant.speak("Over 15 minuten.", Settings()))
+    assert said == ["Over 15 minuten."]

@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import resource
 import subprocess
 import sys
 import threading
@@ -214,8 +215,92 @@ def test_a_folder_is_never_shared_by_two_inputs_or_two_runs(tmp_path):
     synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
     with pytest.raises(InputError, match="made with other seed, input"):
         synthesise([chat("Two")], tmp_path, Steps(**QUICK, seed=1), workers=1)
-    with export.open_folder(tmp_path, {}), pytest.raises(InputError, match="another run"):
+    settings = json.loads((tmp_path / "settings.json").read_text())
+    with export.open_folder(tmp_path, settings), pytest.raises(InputError, match="another run"):
         synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
+
+
+def user_parts(conversation):
+    return [(part["type"], part["text"]) for part in conversation.messages[0]["content"]]
+
+
+@pytest.mark.parametrize("choose", [spans.by_rules, lambda text, rng: [text]])
+def test_an_ambiguous_number_stays_text_whoever_chooses(choose):
+    result = synth.convert(chat("Call 911 about the 15 boxes in 90210."), 0, Steps(**QUICK, choose=choose))
+    assert user_parts(result) == [
+        ("audio", "Call"),
+        ("text", " 911 "),
+        ("audio", "about the 15 boxes in"),
+        ("text", " 90210."),
+    ]
+
+
+@pytest.mark.parametrize("flags", [{"language": "nl"}, {"language": "nl-BE"}, {"voices": ("espeak:nl",)}])
+def test_dutch_gets_a_dutch_voice_and_no_english_words(tmp_path, flags):
+    text = "Maak over 15 minuten € 20 over."
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat(text).row))
+    synth.main(tmp_path / "chats.jsonl", tmp_path / "out", recogniser=None, workers=1, **flags)
+    [row] = rows(tmp_path / "out/conversations.jsonl")
+    assert row["speaker"].startswith("espeak:nl")
+    assert [part["spoken"] for part in row["messages"][0]["content"]] == [text]
+
+
+@pytest.mark.parametrize(
+    "voices, language",
+    [(("piper",), "nl"), (("espeak:en-us",), "de"), (("espeak:nl",), "en"), (("espeak", "espeak:nl"), "")],
+)
+def test_a_voice_of_another_language_is_refused(voices, language):
+    with pytest.raises(InputError, match="does not speak"):
+        Steps(voices=voices, language=language)
+
+
+def test_vowel_signs_count_in_spans_and_in_the_transcript():
+    result = synth.convert(chat("बत्ती जलाओ"), 0, Steps(**QUICK, language="hi"))
+    assert user_parts(result) == [("audio", "बत्ती जलाओ")] and result.speaker.startswith("espeak:hi+")
+    with pytest.raises(InputError, match="word for word"):
+        spans.locate("बत्ती जलाओ", ["बत्त"])
+    fidelity.check_transcript("दिल café", "दिल, cafe\u0301!", 0, "hi")
+    with pytest.raises(InputError, match="was heard as"):
+        fidelity.check_transcript("दिल", "दाल", Steps.tolerance, "hi")
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("left, after", [([0, 1, 2], [0, 1, 2]), ([2, 1], [2, 1]), ([0], [0, 1, 2])])
+def test_removing_rows_never_brings_duplicates(tmp_path, recorded, left, after):
+    audio.write(tmp_path / "a.flac", np.ones(800) / 2)
+    content = [{"type": "audio", "path": "a.flac", "text": "Hi"}] if recorded else "Hi"
+    good = [parse({"messages": [{"role": "user", "content": content}], "id": i}, tmp_path, "") for i in range(3)]
+    sources, out = [chat("`x`"), good[0], chat("`y`"), *good[1:]], tmp_path / "out"
+    synthesise(sources, out, Steps(**QUICK), workers=1)
+    kept = rows(out / "conversations.jsonl")
+    (out / "rejected.jsonl").unlink()
+    (out / "conversations.jsonl").write_text("".join(json.dumps(kept[i]) + "\n" for i in left))
+    synthesise(sources, out, Steps(**QUICK), workers=1)
+    assert rows(out / "conversations.jsonl") == [kept[i] for i in after]
+
+
+@pytest.mark.parametrize("name", ["settings.json", "conversations.jsonl", "rejected.jsonl", "clips/0/0-0.flac"])
+@pytest.mark.parametrize("text", ['{"my": "config"}', "[1]", "// not JSON"])
+def test_a_users_file_is_never_overwritten(tmp_path, name, text):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="is not from synth.py"):
+        synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
+    assert (tmp_path / name).read_text() == text
+
+
+@pytest.mark.parametrize("big", [chat(10 * "A long clip to say. "), chat("Hi", 30_000 * "`")], ids=["clip", "row"])
+def test_a_full_disk_is_named_and_the_run_resumes(tmp_path, big):
+    sources, limits = [chat("Hi"), big, chat("Bye")], resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="File too large; make room"):
+            synthesise(sources, tmp_path, Steps(**QUICK), workers=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    synthesise(sources, tmp_path, Steps(**QUICK), workers=1)
+    assert [text_view(c) for c in open_corpus(tmp_path)] == [text_view(c) for c in sources]
+    assert all(len(part["clip"].waveform) for c in open_corpus(tmp_path) for part in c.parts("audio"))
 
 
 def test_the_backbone_continues_transcripts_and_answers_open_chats(tmp_path, toy):

@@ -249,7 +249,9 @@ def sound_blocks(media: Any) -> Iterator[tuple[np.ndarray, int, float]]:
 def write(path: Path, waveform: np.ndarray, rate: int = RATE) -> None:
     import soundfile
 
-    soundfile.write(path, waveform.clip(-1, 1), rate)
+    # Python writes the bytes: on a full disk libsndfile names no cause, or cuts the file short and says nothing.
+    soundfile.write(encoded := io.BytesIO(), waveform.clip(-1, 1), rate, format=Path(path).suffix[1:])
+    Path(path).write_bytes(encoded.getvalue())
 
 
 def resample(waveform: np.ndarray, from_rate: float, to_rate: float) -> np.ndarray:

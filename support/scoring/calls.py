@@ -25,7 +25,7 @@ from support.scoring.questions import Item, text_of
 from support.scoring.scoring import canonical
 from support.server.engine import MAX_REPLY_TOKENS, Engine
 from support.server.protocol import PCM
-from support.synthesis import spoken, tts
+from support.synthesis import tts
 
 VOICE = "piper:en_GB-cori-high"  # the one that the quickstart never trains on
 CHUNK_MS, PATIENCE_S = 20, 60
@@ -53,7 +53,7 @@ def utterance(message: dict, voice: str) -> bytes:
         if part["type"] == "audio":
             pieces.append(part["clip"].waveform)
         else:
-            pieces.append(tts.speak(spoken.spell(part.get("text", "")), voice))
+            pieces.append(tts.speak(tts.spell_for(voice, part.get("text", "")), voice))
     waveform = audio.resample(np.concatenate(pieces), audio.RATE, PCM.rate)
     loud = np.flatnonzero(np.abs(waveform) >= 0.01 * np.abs(waveform).max())
     return PCM.encode(waveform[: loud[-1] + 1])

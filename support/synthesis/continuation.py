@@ -41,7 +41,8 @@ def add_replies(rows: Iterator[Outcome], backbone: str) -> Iterator[Outcome]:
         kept = [row for row in batch if isinstance(row, Conversation)]
         unanswered = [row for row in kept if row.messages[-1]["role"] != "assistant"]
         for row, reply in zip(unanswered, generate(model, unanswered, text_view=True)):
-            answer: dict = {"role": "assistant", "content": [{"type": "text", "text": reply.content}]}
+            content = [{"type": "text", "text": reply.content}]
+            answer: dict = {"role": "assistant", "content": content}
             if reply.calls:
                 answer["tool_calls"] = [{"type": "function", "function": c} for c in reply.calls]
             if reply.cut:

@@ -1,23 +1,24 @@
 """A folder of synthesised conversations, written so that a killed run goes on where it stopped (Apriel Voice, 5.3).
 
 Rows are added in the order of the input, one line each, to conversations.jsonl or to rejected.jsonl, and only after
-their clips. So the number of whole lines in the two files is all the state there is.
+their clips. Each line tells which row of the input it came from, so the two files are all the state there is.
 """
 
+import errno
 import hashlib
 import itertools
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from support.formats import audio
-from support.formats.config import InputError, replacing
-from support.formats.conversation import Conversation
+from support.formats.config import InputError, located, replacing
+from support.formats.conversation import Conversation, expect, from_json
 from support.formats.corpora import Corpus
 
 Sources = Corpus | list[Conversation]
@@ -34,12 +35,11 @@ def read(sources: Sources, index: int) -> Outcome:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.kept = whole_lines(path / "conversations.jsonl")
-        self.rejected = whole_lines(path / "rejected.jsonl")
-
-    @property
-    def done(self) -> int:
-        return self.kept + self.rejected
+        kept, rejected = path / "conversations.jsonl", path / "rejected.jsonl"
+        self.kept, self.rejected = whole_lines(kept), whole_lines(rejected)
+        # Go on after the last row that is there. Counting lines would repeat rows once a user has removed some.
+        indices = [*source_indices(kept, "synth_index"), *source_indices(rejected, "index")]
+        self.done = max(len(indices), max(indices, default=-1) + 1)
 
     def keep(self, result: Conversation) -> None:
         """Add the row as it was written, but for its turns that hold sound or images and any message that is new."""
@@ -52,7 +52,10 @@ class Folder:
             if any(part["type"] != "text" for part in new["content"]):
                 messages[-1]["content"] = [self.store(part, names) for part in new["content"]]
         speaker = {"speaker": result.speaker} if result.speaker else {}
-        self.append("conversations", row | {"messages": messages} | speaker)
+        row = row | {"messages": messages} | speaker
+        if "synth_index" in row or source_index(row, "synth_index") != self.done:
+            row["synth_index"] = self.done  # no clip's name tells where this row came from
+        self.append("conversations", row)
         self.kept += 1
 
     def reject(self, reason: str, source: Outcome) -> None:
@@ -83,6 +86,23 @@ class Folder:
         path = self.path / f"{name}.jsonl"
         with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+        self.done += 1
+
+
+def source_index(row: dict, key: str) -> int:
+    """Which row of the input a line came from, by its `key` or else by its clips' names. -1 if it does not say."""
+    if isinstance(row.get(key), int):
+        return row[key]
+    clip = re.search(r"'path': 'clips/\d+/(\d+)-\d+\.", repr(row.get("messages")))
+    return int(clip[1]) if clip else -1
+
+
+def source_indices(path: Path, key: str) -> Iterator[int]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                with located(f"{path}, line {number}"):
+                    yield source_index(expect(from_json(line), dict, "a row"), key)
 
 
 def whole_lines(path: Path) -> int:
@@ -110,21 +130,36 @@ def describe(steps: object, sources: Sources, backbone: str | None) -> dict[str,
     return settings | {"backbone": str(backbone)}
 
 
+def check_settings(path: Path, settings: dict[str, str]) -> None:
+    """Refuse a folder that has files of the user's under our names, or rows from other input or settings."""
+    before = {}
+    with suppress(FileNotFoundError, ValueError):
+        before = json.loads((path / "settings.json").read_bytes())
+    files = path / "conversations.jsonl", path / "rejected.jsonl"
+    if not (isinstance(before, dict) and {"choose", "speak", "input"} <= before.keys()):
+        for file in filter(os.path.lexists, (path / "settings.json", path / "clips/0", *files)):
+            raise InputError(f"{file} is not from synth.py; choose another folder")
+    # A setting that the record lacks is newer than the folder.
+    changed = ", ".join(name for name, now in settings.items() if before.get(name, now) != now)
+    if changed and any(file.exists() and file.stat().st_size for file in files):
+        raise InputError(f"{path} was made with other {changed}; delete it, or choose another")
+
+
 @contextmanager
 def open_folder(path: Path, settings: dict[str, str]) -> Iterator[Folder]:
-    """Lock the folder. Any rows in it must have come from the same input and settings."""
+    """Lock the folder against other runs, and record what it is made from."""
     path.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"another run is writing to {path}") from None
     with lock:
-        record = path / "settings.json"
-        before = json.loads(record.read_text()) if record.exists() else {}
-        changed = ", ".join(name for name in settings if before.get(name) != settings[name])
-        files = path / "conversations.jsonl", path / "rejected.jsonl"
-        if changed and any(file.exists() and file.stat().st_size for file in files):
-            raise InputError(f"{path} was made with other {changed}; delete it, or choose another")
-        with replacing(record) as scratch:
-            scratch.write_text(json.dumps(settings, indent=1))
-        yield Folder(path)
+        check_settings(path, settings)
+        try:
+            with replacing(path / "settings.json") as scratch:
+                scratch.write_text(json.dumps(settings, indent=1))
+            yield Folder(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise InputError(f"{path}: {error.strerror}; make room, and run again to resume") from None

@@ -9,11 +9,12 @@ Each raises InputError with the reason. Shapes: T tokens, V vocabulary, S frames
 
 import functools
 import json
-import re
+import unicodedata
 from typing import Any
 
 import jiwer
 import numpy as np
+import regex as re  # whose \w, unlike re's, holds combining marks such as the vowel signs of Hindi
 import torch
 import torch.nn.functional as F
 from num2words import num2words
@@ -75,11 +76,12 @@ def check_spoken_form(written: str, said: str) -> None:
         raise InputError(f"{said!r} says more than {written!r}")
 
 
-def check_transcript(said: str, heard: str, tolerance: float) -> None:
+def check_transcript(said: str, heard: str, tolerance: float, language: str = "en") -> None:
     """Count wrong letters, not words: "a lot" for "allot" is a near miss. A recogniser may write numbers either way."""
     errors = []
-    for normalise in (spoken.spell, digit_by_digit):
-        wanted, found = (re.sub(r"\W", "", normalise(text).casefold()) for text in (said, heard))
+    for normalise in (spoken.spell, digit_by_digit) if language == "en" else [str]:
+        texts = (unicodedata.normalize("NFKC", normalise(text)) for text in (said, heard))
+        wanted, found = (re.sub(r"\W", "", text.casefold()) for text in texts)
         errors.append(jiwer.cer(wanted, found) if wanted else 1.0)
     if min(errors) > tolerance:
         raise InputError(f"{said!r} was heard as {heard!r}")
@@ -145,7 +147,7 @@ def whisper(waveform: np.ndarray, script: str, name: str = WHISPER, language: st
     log_p = logits[0, len(prompt) - 1 : len(prompt + tokens)].float().log_softmax(-1)
     stops = tokenizer.convert_tokens_to_ids([".", "?", "!"])
     heard, is_lost = proofread(log_p, torch.tensor(tokens), is_word, stops, tokenizer.eos_token_id)
-    if is_lost:  # Whisper's own `generate` cannot continue from given tokens, so use the generic one
+    if is_lost:  # Whisper's own `generate` cannot continue from given tokens
         start = {"encoder_outputs": encoded, "decoder_input_ids": torch.tensor([prompt + heard])}
         [heard] = GenerationMixin.generate(model, **start, max_length=longest, begin_suppress_tokens=[])
     return tokenizer.decode(heard, skip_special_tokens=True).strip()

@@ -7,9 +7,10 @@ A chooser takes a turn's text and returns passages of it, word for word and in o
 import itertools
 import json
 import random
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
+
+import regex as re  # whose \w, unlike re's, holds combining marks such as the vowel signs of Hindi
 
 from support.formats import endpoint
 from support.formats.config import InputError
@@ -42,7 +43,7 @@ IDENTIFIER = re.compile(
     re.VERBOSE,
 )
 NO_TITLE = r"(?<!\b[A-Z])(?<!\b[DMJS][rst])(?<!Mrs)"  # "J." and "Dr." end no sentence
-SENTENCE_END = re.compile(NO_TITLE + r"[.!?]+[\"”')]* +(?![a-z\d])|[。！？]|\n+")
+SENTENCE_END = re.compile(NO_TITLE + r"[.!?]+[\"”')]* +(?![a-z\d])|[。！？।؟]|\n+")
 
 
 def written_only(text: str) -> list[tuple[int, int]]:
@@ -65,22 +66,28 @@ def sentences(text: str) -> list[tuple[int, int]]:
     return [(start, end) for start, end in zip(cuts, cuts[1:]) if text[start:end].strip()]
 
 
+def between(start: int, end: int, places: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """What is left of a stretch without the sorted `places`."""
+    for a, b in [*overlapping(places, start, end), (end, end)]:
+        if start < a:
+            yield start, a
+        start = max(start, b)
+
+
 def sayable(text: str, regions: Iterable[tuple[int, int]]) -> list[str]:
     """What is left of the regions without the written-only parts, less any lone word between those."""
     passages, excluded = [], written_only(text)
-    for start, end in regions:
-        inside = overlapping(excluded, start, end)
-        for a, b in [*inside, (end, end)]:
-            passage, start = text[start:a].strip(), max(start, b)
-            if len(re.findall(r"\w+", passage)) > bool(inside):
-                passages.append(passage)
+    for region in regions:
+        for start, end in between(*region, excluded):
+            if len(re.findall(r"\w+", text[start:end])) > ((start, end) != region):
+                passages.append(text[start:end].strip())
     return passages
 
 
 def by_rules(text: str, rng: random.Random, strategy: Strategy = "whole") -> list[str]:
     """Material is what is quoted, or what follows a colon or a blank line. The instruction is the rest."""
     each = sentences(text)
-    questions = [(a, b) for a, b in each if text[a:b].rstrip().endswith(("?", "？"))]
+    questions = [(a, b) for a, b in each if text[a:b].rstrip().endswith(("?", "？", "؟"))]
     material = re.search(r"[\"“][^\"“”]+ [^\"“”]+[\"”]|(?:(?<=:)\s|\n\n)\s*\S.*", text, re.DOTALL)
     statements = [sentence for sentence in each if sentence not in questions]
     around = [(0, material.start()), (material.end(), len(text))] if material else statements[:1]
@@ -144,9 +151,14 @@ def locate(text: str, passages: list[str]) -> list[tuple[int, int]]:
     return places
 
 
-def split(text: str, passages: list[str]) -> list[dict]:
-    """The text as parts: of type "span" for the passages, and "text" for what lies between them."""
-    cuts = [0, *itertools.chain(*locate(text, passages)), len(text)]
+def split(text: str, passages: list[str], unspoken: list[tuple[int, int]]) -> list[dict]:
+    """The text as parts: of type "span" for the passages less the `unspoken` places, and "text" for the rest."""
+    cuts = [0]
+    for passage in locate(text, passages):
+        for start, end in between(*passage, unspoken):
+            if re.search(r"\w", span := text[start:end]):
+                cuts += [end - len(span.lstrip()), start + len(span.rstrip())]  # without its spaces
+    cuts.append(len(text))
     pieces = zip(itertools.cycle(["text", "span"]), itertools.pairwise(cuts))
     return [{"type": kind, "text": text[start:end]} for kind, (start, end) in pieces if start < end]
 

@@ -33,6 +33,7 @@ ABBREVIATIONS = {
 SYMBOLS = {"&": "and", "+": "plus", "=": "equals", "×": "times", "÷": "divided by", "%": "percent", "@": "at"}
 # fmt: on
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+SCALE = r"(?: (?:thousand|[mb]illion|trillion)|[kKmMbB]|bn)\b"
 MONTH = rf"\b({'|'.join(f'{name}|{name[:3]}' for name in MONTHS)}|Sept)\b"
 
 
@@ -78,6 +79,10 @@ def date(month: str, day: str, year: str | None) -> str:
     return f"{said}, {number(year, 'year')}" if year else said
 
 
+def as_it_stands(*fields: str) -> str:
+    return " ".join(number(str(int(field)), "year") for field in fields)
+
+
 def time(hour: str, minute: str | None, half: str | None = None) -> str:
     words = [number(str(int(hour)))]
     if minute and int(minute):
@@ -98,11 +103,13 @@ def one_of(names: dict) -> str:
 
 
 DAY, YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(1[1-9]\d\d|20\d\d)"
+# After these words a long number is read digit by digit.
+LABEL = r"(?i:\b(?:call|dial|code|zip|postcode|pin|extension|flight|room)(?:\ is)?\ )"
 MORE = r"(?![.,]?\d)"  # the number does not go on
 RULES: list[tuple[str, Any]] = [  # a pattern, and a function of its groups
     (rf"\b{YEAR}-(0[1-9]|1[0-2])-{DAY}\b", lambda year, month, day: date(month, day, year)),
     # 3/4/2025 is March here and April there, so it is read as it stands.
-    (r"\b(\d\d?)/(\d\d?)/(\d{4}|\d\d)\b", lambda *fields: " ".join(number(str(int(f)), "year") for f in fields)),
+    (r"\b(\d\d?)/(\d\d?)/(\d{4}|\d\d)\b", as_it_stands),
     (rf"\b{DAY}(?:st|nd|rd|th)?(?: of)? {MONTH}", lambda day, m: f"{number(day, 'ordinal')} of {month_named(m)}"),
     (rf"{MONTH}\.? {DAY}(?:st|nd|rd|th)?\b(?!:){MORE}(?:,? {YEAR}\b)?", date),
     (r"(?:(?<=\d:\d\d)|(?<=\d[apAP][mM])|(?<=\d [apAP][mM])) ?[-–] ?(?=\d)", lambda _: "to"),
@@ -110,21 +117,22 @@ RULES: list[tuple[str, Any]] = [  # a pattern, and a function of its groups
     (r"\b([01]?\d|2[0-4]):([0-5]\d)\b", time),
     (r"(?:\(\d{3}\) ?|\b\d{3}[-.])\d{3}[-.]\d{4}\b|\b\d{3}-(?!\d000)\d{4}\b", digits),
     (r"\b\d+(?:-\d+){2,}\b", digits),
-    (r"(?:(?<=\b[Oo]n )|(?=24/7))\b(\d\d?)/(\d\d?)\b", lambda *fields: " ".join(map(number, fields))),
+    (r"(?:(?<=\b[Oo]n )|(?=24/7))\b(\d\d?)/(\d\d?)\b", as_it_stands),
     (r"(?<![\w)%])[-−](?=[$€£₹]?\d)", lambda _: "minus"),
     (r"(?<=\d)[-–](?=[$€£₹]?\d)", lambda _: "to"),
     (r"(?<![\w.])\.(\d+)", lambda fraction: f"point {digits(fraction)}"),
-    (rf"{one_of(CURRENCIES)} ?({NUMBER})((?: (?:thousand|[mb]illion|trillion)|[kKmMbB]|bn)\b)?", money),
+    (rf"{one_of(CURRENCIES)} ?({NUMBER})({SCALE})?", money),
     (rf"({NUMBER}) ?{one_of(CURRENCIES)}", lambda amount, sign: money(sign, amount, None)),
     (rf"({NUMBER})-{one_of(UNITS)}(?!\w)", lambda amount, unit: f"{number(amount)} {UNITS[unit]}"),
     (rf"({NUMBER}) ?{one_of(UNITS)}(?!\w)", lambda amount, unit: counted(amount, UNITS[unit])),
     (r"\b(\d+)(?:st|nd|rd|th)\b", lambda count: number(count, "ordinal")),
-    (r"(?:(?<=\b[Ww]ait )|(?<=\bfor )|(?<=\bin )|(?<=\bevery ))(\d{1,3})s\b", lambda count: counted(count, "second")),
+    (r"\b([Ww]ait|for|in|every) (\d{1,3})s\b", lambda word, n: f"{word} {counted(n, 'second')}"),
     (r"\b((?:1[1-9]\d|20\d|[2-9])0)'?s\b", lambda decade: re.sub("ys$", "ies", number(decade, "year") + "s")),
     (r"(?<=\d) (?=[1-9]/[2-9]\b)", lambda _: "and"),
     (r"\b(\d{1,6})/(\d{1,6})\b", fraction),
     (r"(?:#|\bNo\. ?)(?=\d)", lambda _: "number"),
     (r"\d+(?:\.\d+){2,}", lambda version: " point ".join(map(number, version.split(".")))),
+    (rf"({LABEL})(\d{{3,}})\b{MORE}(?<!00)", lambda label, code: label + digits(code)),
     (rf"(?<![.,\d])\b(19\d\d|20\d\d)\b{MORE}", lambda year: number(year, "year")),
     (NUMBER, number),
     (r"(?<=[a-z] )Dr\.(?! [A-Z])", lambda _: "Drive"),

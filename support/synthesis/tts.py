@@ -1,6 +1,7 @@
 """Text -> speech, in a voice that one string names.
 
     espeak:en-us+f3                       an accent and a variant: robotic, but many voices, and very fast
+    espeak:nl+*                           every variant of one language or accent
     piper:en_US-john-medium               neural; a name in rhasspy/piper-voices, or the path of an .onnx file
     piper:en_US-libritts_r-medium#17      one speaker of a model that has many
     openai:MODEL/VOICE@https://HOST/v1    a model and a voice at any OpenAI-compatible address
@@ -23,18 +24,20 @@ import numpy as np
 
 from support.formats import audio, endpoint
 from support.formats.config import InputError
+from support.synthesis import spoken
 
-ACCENTS = ("en-us", "en-us-nyc", "en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd", "en-029")
+BRITISH = ("en", "en-gb-x-rp", "en-gb-scotland", "en-gb-x-gbclan", "en-gb-x-gbcwmd")
+ACCENTS = ("en-us", "en-us-nyc", *BRITISH, "en-029")  # 029 is the Caribbean
 EFFECTS = re.compile(r"robo|whisper|demonic|ricishay|fast| ", re.IGNORECASE)  # unlike a person
 COMMANDS = re.compile(r"[\x00-\x1f\[\]]")  # the engines take these for commands and phonemes
 PIPER_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
+ESPEAK_CODES = {"zh": "cmn", "no": "nb"}  # where they differ from Whisper's
 ESPEAK_LOCK = threading.Lock()  # the library keeps its voice and its output in globals
 
 
 def voices() -> list[str]:
     """The English voices that need no setting up. Piper's are downloaded when they first speak."""
-    variants = [name for name in espeak_variants() if not EFFECTS.search(name)]
-    espeak = [f"espeak:{accent}+{variant}" for accent in ACCENTS for variant in variants]
+    espeak = [voice for accent in ACCENTS for voice in speakers(f"espeak:{accent}+*")]
     return espeak + [f"piper:{name}" for name in PIPER_VOICES]
 
 
@@ -42,10 +45,40 @@ def speakers(name: str) -> list[str]:
     """The voices that `name` stands for: "espeak", "piper", every speaker of one Piper model, or just itself."""
     if name in ("espeak", "piper"):
         return [voice for voice in voices() if voice.startswith(name)]
+    if name.startswith("espeak:") and name.endswith("+*"):
+        return [name[:-1] + variant for variant in espeak_variants() if not EFFECTS.search(variant)]
     if name.startswith("piper:") and "#" not in name:
         count = load_piper(name.removeprefix("piper:")).config.num_speakers
         return [f"{name}#{speaker}" for speaker in range(count)] if count > 1 else [name]
     return [name]
+
+
+def language_of(voice: str) -> str | None:
+    """Whisper's code for the voice's language. A voice at an endpoint has none: it follows the text."""
+    engine, _, name = voice.partition(":")
+    if engine not in ("espeak", "piper"):
+        return None
+    if ".onnx" in name:
+        name = load_piper(name.partition("#")[0]).config.espeak_voice
+    code = re.split("[-_+]", name.lower())[0] or "en"
+    return {theirs: ours for ours, theirs in ESPEAK_CODES.items()}.get(code, code)
+
+
+def match_language(names: tuple[str, ...], language: str) -> tuple[tuple[str, ...], str]:
+    """Voices and a language that agree. With no language, it is the voices' own."""
+    language = language or next(filter(None, map(language_of, names)), "en")
+    if language != "en":
+        every_variant = f"espeak:{ESPEAK_CODES.get(language, language)}+*"
+        names = tuple(every_variant if name == "espeak" else name for name in names)
+    for name in names:
+        if language_of(name) not in (None, language):
+            raise InputError(f"{name} does not speak {language}; see --voices and --language")
+    return names, language
+
+
+def spell_for(voice: str, text: str) -> str:
+    """The rules are for English. Any other voice reads numbers by its own."""
+    return spoken.spell(text) if language_of(voice) == "en" else text
 
 
 def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -63,7 +96,7 @@ def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: i
     engine, _, name = voice.partition(":")
     engines: dict = {"espeak": espeak_timed, "piper": speak_piper, "openai": speak_openai}
     if engine not in engines or not name:
-        raise InputError(f"no voice {voice!r}; use espeak:NAME, piper:NAME or openai:MODEL/VOICE@URL")
+        raise InputError(f"{voice!r} is not espeak:NAME, piper:NAME or openai:MODEL/VOICE@URL")
     if not (0.25 <= speed <= 4 and 0.5 <= pitch <= 2):
         raise InputError(f"speed must be 0.25 to 4 and pitch 0.5 to 2, not {speed} and {pitch}")
     waveform, own_rate, *_ = engines[engine](COMMANDS.sub(" ", text), name, speed, pitch)

@@ -37,7 +37,7 @@ def in_order(function: Callable, jobs: Iterable[tuple], workers: int = CORES) ->
     """`starmap` on many processes. Each runs at most 32 jobs ahead, so memory stays flat."""
     options: dict[str, Any] = {"worker_init_fn": leave_with_parent}
     if workers > 1:
-        options |= {"num_workers": workers, "multiprocessing_context": "spawn", "prefetch_factor": 32}
+        options.update(num_workers=workers, multiprocessing_context="spawn", prefetch_factor=32)
     loader = DataLoader(Calls(function), batch_size=None, sampler=jobs, collate_fn=tuple, **options)
     for result, error in loader:
         if error:

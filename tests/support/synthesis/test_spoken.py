@@ -25,6 +25,7 @@ FORMS = {
     "a 16-oz cup at 60 mph": "a sixteen ounce cup at sixty miles per hour",
     "1 1/2 or 3/4 of pages 3-5": "one and one half or three quarters of pages three to five",
     "the 1990s, 2nd time, #4": "the nineteen nineties, second time, number four",
+    "call 911 from room 100": "call nine one one from room one hundred",
     "call (555) 123-4567": "call five five five one two three four five six seven",
     "Dr. Lee & Mrs. Ng, e.g. in St. Louis": "Doctor Lee and Missus Ng, for example in Saint Louis",
 }

@@ -44,6 +44,15 @@ def test_a_model_with_many_speakers_stands_for_each(monkeypatch):
         tts.speak(TEXT, "piper:choir.onnx#3")
 
 
+def test_only_an_english_voice_is_given_english_words(monkeypatch):
+    dutch = SimpleNamespace(config=SimpleNamespace(espeak_voice="nl"))
+    monkeypatch.setattr(tts, "load_piper", lambda name: dutch)
+    for voice in ("espeak:nl+f3", "piper:de_DE-thorsten-low", "piper:en_mine.onnx#1", "openai:model/voice@URL"):
+        assert tts.spell_for(voice, "15 & 2") == "15 & 2"
+    for voice in ("espeak:en", "espeak:en-us+f3", "piper:en_GB-cori-high"):
+        assert tts.spell_for(voice, "15 & 2") == "fifteen and two"
+
+
 @pytest.mark.parametrize("voice", ["alloy", "espeak:zz", "espeak:en+nobody", "espeak:../en", "piper:x", "openai:x"])
 def test_an_unknown_voice_is_refused(voice):
     with pytest.raises(InputError):
