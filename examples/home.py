@@ -133,7 +133,7 @@ def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> lis
         "weather": ({"city": city}, forecast, f"It's {sky} and {outside} degrees in {city}."),
         "music": ({"genre": genre}, "ok", f"Playing {genre}."),
     }[name]
-    slots = arguments | {"unit": unit, "on": state}
+    slots = dict(minutes=minutes, unit=unit, degrees=degrees, room=room, on=state, city=city, genre=genre)
     text = expand(rng.choice(REQUESTS[name]), rng).format(**slots)
     asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
     opening = "[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]"
