@@ -54,9 +54,13 @@ def read_config(folder: Path) -> dict:
         raise InputError(f"{folder} is not a model: its config.json is missing or damaged ({error})") from None
 
 
+def tensor_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
+
+
 def open_tensors(folder: Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in tensor_files(folder):
         try:
             file = safe_open(path, "pt")
         except SafetensorError as error:
