@@ -26,16 +26,9 @@ from tqdm import trange
 
 from data import Mixture, Source, make_example
 from model import SpeechModel, assemble, save
+from support.formats import inputs
 from support.formats.chat import Chat
-from support.formats.config import (
-    InputError,
-    check_fresh,
-    cli,
-    difference,
-    located,
-    read_toml,
-    stamps,
-)
+from support.formats.config import InputError, cli, difference, located, read_toml
 from support.formats.released import Parts
 from support.layers.hardware import hardware
 
@@ -129,8 +122,8 @@ class Coarse(nn.Module):
         super().__init__()
         self.pool = 1 if stack_factor % 2 else stack_factor // 2  # an odd stack has no halves
         self.groups = stack_factor // self.pool
-        inputs = full.in_features // self.pool
-        self.linear = nn.Linear(inputs, full.out_features, False, full.weight.device)
+        width = full.in_features // self.pool
+        self.linear = nn.Linear(width, full.out_features, False, full.weight.device)
 
     def forward(self, stacks: Tensor) -> Tensor:
         return self.linear(stacks.unflatten(1, (self.groups, self.pool, -1)).mean(2).flatten(1))
@@ -197,12 +190,14 @@ def fit(model: SpeechModel, clips: list[Heard], recipe: Alignment) -> None:
 
 
 def align(recipe: Alignment, out: Path) -> None:
+    record = inputs.record(recipe, finished=out.exists())
     if out.exists():
         config = out / "config.json"
         made = json.loads(config.read_bytes()).get("alignment", {}) if config.exists() else {}
-        if difference(made.get("recipe"), recipe):
+        same_inputs = inputs.unchanged(made.get("inputs", {}), record)
+        if difference(made.get("recipe"), recipe, free=same_inputs):
             raise InputError(f"{out} holds other work; choose another --out, or remove it")
-        check_fresh(out, made["inputs"])
+        inputs.check_finished(out, made["inputs"], record)
         return print(f"{out} is finished already")
     device, dtype = hardware()
     blueprint = assemble(recipe.model, recipe.seed)
@@ -211,8 +206,7 @@ def align(recipe: Alignment, out: Path) -> None:
     blueprint.load_weights(model, device)
     torch.manual_seed(recipe.seed)
     fit(model, encode_clips(model, recipe), recipe)
-    inputs = stamps(source.path for source in recipe.sources)
-    model.config["alignment"] = {"recipe": asdict(recipe), "inputs": inputs}
+    model.config["alignment"] = {"recipe": asdict(recipe), "inputs": record}
     save(model, out)
 
 

@@ -133,7 +133,7 @@ class Encoder(nn.Module):
         self.layer_norm.bias.sub_(mean).div_(std + 1e-5)
 
 
-# The decoder: embeddings in, hidden rows out. Llama, Qwen and Gemma 4 differ only in `config`.
+# The decoder: embeddings in, hidden rows out. The families of models differ only in `config`.
 
 
 def plain_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -168,9 +168,9 @@ class Attention(nn.Module):
         super().__init__()
         D, H, G, E = config.hidden_size, config.heads, layer.kv_heads, layer.head_dim
         self.head_dim = E
-        self.q_proj = linear(D, H * E)
-        self.k_proj = linear(D, G * E)
-        self.v_proj = None if layer.keys_are_values else linear(D, G * E)
+        self.q_proj = nn.Linear(D, H * E, config.qkv_bias)
+        self.k_proj = nn.Linear(D, G * E, config.qkv_bias)
+        self.v_proj = None if layer.keys_are_values else nn.Linear(D, G * E, config.qkv_bias)
         self.o_proj = linear(H * E, D)
         self.q_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(E, config.eps) if config.qk_norm else nn.Identity()
@@ -456,6 +456,7 @@ class Blueprint:
             return self.model_class(self.config, self.tokenizer)
 
     def load_weights(self, model: SpeechModel, device: torch.device) -> SpeechModel:
+        released.check_all_used(model, self.tensors)
         tune_process(device)
         model.to_empty(device=device)
         weights.fill(released.named_tensors(model), self.tensors)

@@ -27,7 +27,7 @@ from torch import Tensor
 
 from data import Batch, Mixture, Pack, batches
 from losses import mixture_loss, plain_mixture_loss
-from model import Blueprint, SpeechModel, save
+from model import Blueprint, SpeechModel
 from support.formats.config import InputError, cli, located
 from support.formats.weights import local
 from support.layers.hardware import hardware
@@ -172,7 +172,9 @@ def loop(student: Student, lookahead: Lookahead, start: int, out: Path) -> str |
             reason = cluster.stop_reason(lookahead.upcoming.error)
             if step < recipe.steps and (reason or step % recipe.save_every == 0):
                 lookahead.drain()
-                checkpoint.save(out, model, student.optimizers, cluster, step, batch.shards)
+                error = checkpoint.save(out, model, student.optimizers, cluster, step, batch.shards)
+                if error:
+                    return error
                 if reason:
                     saved = f"Step {step} is saved in {out}"
                     return f"{reason}\n{saved}, and the same command continues from there."
@@ -215,10 +217,7 @@ def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
         lookahead.close()
         if reason:
             return reason
-        save(model, out / "model" if cluster.rank == 0 else None, tools)
-    if cluster.rank == 0:
-        checkpoint.remove(checkpoint.saved(out))
-        metrics.report(out)
+        checkpoint.export(out, model, student.optimizers, cluster, recipe.steps, tools)
     return None
 
 
@@ -227,8 +226,11 @@ def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
     recipe.check_teachers(teachers)
     metrics.check_installed(recipe)
     device, dtype = hardware(recipe.precision)
-    with parallel.join(device, dtype, teachers) as cluster, checkpoint.claim(out, recipe, cluster):
-        if (out / "model").exists():
+    with (
+        parallel.join(device, dtype, teachers) as cluster,
+        checkpoint.claim(out, recipe, cluster) as finished,
+    ):
+        if finished:
             return print(f"{out} is finished already")
         blueprint = recipe.blueprint()
         if cluster.is_teacher:

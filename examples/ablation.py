@@ -14,6 +14,7 @@ import numpy as np
 from eval import bootstrap, estimate, marks
 from examples import quickstart
 from model import load
+from support.formats import inputs
 from support.formats.config import InputError, cli, difference, replacing
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_DECODER
@@ -38,6 +39,10 @@ def variant(recipe: Recipe, arm: str) -> Recipe:
 def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep: Path | None) -> dict:
     """One run's marks, row by row. They are saved. Its model is deleted, or else moved to `keep`."""
     path, settings = out.with_suffix(".json"), recipe.identity() | {"human": [*map(str, human)]}
+    record = inputs.record(recipe)
+    for corpus in data / "unseen.jsonl", data / "test.jsonl", *human:
+        digest = inputs.corpus_digest(open_corpus(corpus, "test"))
+        record[f"scored on {corpus}"] = {"name": str(corpus), "digest": digest}
     if not path.exists():
         train(recipe, out)
         model = load(out / "model")
@@ -48,11 +53,13 @@ def measure(recipe: Recipe, out: Path, data: Path, human: tuple[Path, ...], keep
             tables["exact"] = marks("asr", model, rows)["exact"]
         lists = {name: table.tolist() for name, table in tables.items()}
         with replacing(path) as scratch:
-            scratch.write_text(json.dumps({"settings": settings, "marks": lists}))
+            scratch.write_text(json.dumps({"settings": settings, "inputs": record, "marks": lists}))
     saved = json.loads(path.read_bytes())
-    changed = difference(saved["settings"], recipe, free=FREE)
+    then = saved.get("inputs", {})
+    changed = difference(saved["settings"], recipe, free=[*FREE, *inputs.unchanged(then, record)])
     if changed or saved["settings"]["human"] != settings["human"]:
         raise InputError(f"{path} was made with other settings or other --data; choose another --out")
+    inputs.check_finished(out.parent, then, record)
     if keep and not keep.exists():
         (out / "model").rename(keep)
     shutil.rmtree(out / "model", ignore_errors=True)

@@ -8,7 +8,7 @@ import transformers
 from model import Decoder
 from support.layers.architecture import DecoderConfig
 
-FAMILIES = ["llama", "qwen3", "gemma4"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma4"]
 WINDOW = 7
 SIZES = dict(hidden_size=48, intermediate_size=56, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 LLAMA3_ROPE = dict(
@@ -62,6 +62,7 @@ def reference(family, vocab_size=101, image_token_id=None, **changes):
         )
     else:
         own = {"llama": {"rope_parameters": dict(LLAMA3_ROPE)}, "qwen3": {"head_dim": 16, "tie_word_embeddings": True}}
+        own |= {"mistral": {"head_dim": 16, "sliding_window": WINDOW}, "qwen2": {}}
         config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **SIZES | own[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     generator = torch.Generator().manual_seed(0)

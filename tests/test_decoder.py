@@ -65,8 +65,16 @@ def test_logits_and_gradients_equal_transformers(family):
         assert error(gradient, expected[prefix + name]) < 1e-4, name
 
 
-def test_gemma_without_experts_or_shared_keys_equals_transformers():
-    model = backbones.reference("gemma4", enable_moe_block=False, attention_k_eq_v=False)
+@pytest.mark.parametrize(
+    "family, changes",
+    [
+        ("gemma4", {"enable_moe_block": False, "attention_k_eq_v": False}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"tie_word_embeddings": True}),
+    ],
+)
+def test_a_familys_other_sizes_equal_transformers(family, changes):
+    model = backbones.reference(family, **changes)
     tokens = torch.randint(1, 100, (23,))
     close(logits(backbones.decoder_like(model), tokens, alone(23)), model(tokens[None]).logits[0], atol=1e-4, rtol=1e-4)
 
@@ -203,7 +211,9 @@ def test_both_spellings_of_the_rope_settings_agree():
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        ("llama", {"model_type": "mistral"}, "model_type = 'mistral'"),
+        ("llama", {"model_type": "mixtral"}, "model_type = 'mixtral'"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type = 'linear'"),

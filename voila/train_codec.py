@@ -24,7 +24,7 @@ from model import Encoder
 from support.formats import audio, weights
 from support.formats.config import InputError, cli, located
 from support.formats.corpora import Corpus, open_corpus
-from support.formats.released import FORMAT_VERSION, open_part
+from support.formats.released import FORMAT_VERSION, open_encoder
 from support.layers.hardware import hardware, tune_process
 from voila.codec import FRAME, RATE, STRIDES, Codec, CodecConfig
 
@@ -137,7 +137,7 @@ def main(corpus: Path, out: Path, /, steps: int = 1500, teacher: str = "openai/w
         raise InputError(f"--steps must be positive, and {out} a new or empty folder")
     clips, folder = open_corpus(corpus), weights.fetch(teacher)
     whisper = Encoder(weights.read_config(folder))
-    weights.fill(whisper.state_dict().items(), open_part(folder, "model.encoder.", ""))
+    weights.fill(whisper.state_dict().items(), open_encoder(folder))
     torch.manual_seed(0)
     codec, rng = fresh(SMALL), random.Random(1)
     out.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,7 @@ import os
 import re
 import sys
 import tomllib
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
@@ -105,36 +104,21 @@ def build(kind: Any, value: Any, key: str = "") -> Any:
     return value
 
 
-def difference(saved: Any, now: Any, key: str = "", free: Iterable[str] = ()) -> str | None:
+def difference(saved: Any, now: Any, key: str = "", free: Collection[str] = ()) -> str | None:
     """Name the first setting of a dataclass, other than the `free` ones, that is not as it was saved by `asdict`.
 
     A setting that was not saved had its default.
     """
+    if key in free:
+        return None
     if dataclasses.is_dataclass(now) and isinstance(saved, dict):
-        fields = (field for field in dataclasses.fields(now) if field.name not in free)
+        fields = dataclasses.fields(now)
         pairs = [(saved.get(f.name, f.default), getattr(now, f.name), f"{key}.{f.name}".lstrip(".")) for f in fields]
     elif isinstance(saved, list) and isinstance(now, list) and len(saved) == len(now):
         pairs = [(was, item, f"{key}[{i}]") for i, (was, item) in enumerate(zip(saved, now))]
     else:
         return None if saved == now else f"{key} was {saved}, not {now}"
-    return next(filter(None, (difference(*pair) for pair in pairs)), None)
-
-
-def stamps(paths: Iterable[str | None]) -> dict[str, int]:
-    """A quick checksum of each corpus or model on disk, from its tables' sizes and beginnings, to notice a new one."""
-    found = {}
-    for path in (Path(path) for path in paths if path and os.path.exists(path)):
-        found[str(path)] = 0
-        for table in sorted(path.glob("*.json*")) if path.is_dir() else [path]:
-            with table.open("rb") as file:
-                found[str(path)] += zlib.crc32(file.read(2**20)) + table.stat().st_size
-    return found
-
-
-def check_fresh(result: Path, then: dict[str, int]) -> None:
-    for path, stamp in stamps(then).items():
-        if stamp != then[path]:
-            raise InputError(f"{path} has changed since {result} was made from it; remove {result} to make it again")
+    return next(filter(None, (difference(*pair, free) for pair in pairs)), None)
 
 
 @contextmanager

@@ -4,6 +4,8 @@ Reading gives `Files`, with the tensors still on disk. model.py builds the modul
 """
 
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from torch import Tensor
 from support.formats import weights
 from support.formats.config import InputError
 from support.formats.tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
+from support.layers.architecture import DecoderConfig
 
 SMALL_ENCODER, SMALL_DECODER = "openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
@@ -31,6 +34,7 @@ DEFAULTS: dict = {
     "trim_silence": False,
     "format_version": FORMAT_VERSION,
 }
+AUDIO_PARTS = "audio_tower.", "multi_modal_projector."
 Files = tuple[dict, Tokenizer, dict[str, weights.Stored]]  # config, tokenizer, tensors
 
 
@@ -71,15 +75,19 @@ def check_teacher(student: Any, teacher: Any) -> None:
         raise InputError("the teacher must have the student's vocabulary and logit softcap")
 
 
+def decoder_prefix(config: dict) -> str:
+    nested = "text_config" in config["text_config"]  # a multimodal checkpoint holds its text part one level down
+    return "language_model.model." + "language_model." * nested
+
+
 def name_of(model: Any, name: str) -> str:
     """A tensor's name in our modules -> in the folder. Under `language_model.`, the backbone keeps its own names."""
-    nested = "text_config" in model.config["text_config"]  # a multimodal checkpoint holds its text part one level down
     prefixes = {
         "encoder.": "audio_tower.",
         "projector.": "multi_modal_projector.",
         "vision.": "language_model.model.",
         "decoder.lm_head.": "language_model.lm_head.",
-        "decoder.": "language_model.model." + "language_model." * nested,
+        "decoder.": decoder_prefix(model.config),
         "": "",
     }
     ours = next(prefix for prefix in prefixes if name.startswith(prefix))
@@ -95,20 +103,55 @@ def named_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
     return ((name_of(model, name), tensor.detach()) for name, tensor in state.items())
 
 
+def check_all_used(model: Any, tensors: Iterable[str]) -> None:
+    """A tensor with no place in the model, such as a bias or one more layer, means that it would answer wrongly."""
+    # Old checkpoints store what Rope computes, and Gemma's own encoder of sound gives way to ours.
+    spare = [r"\.rotary_emb\.inv_freq$", r"\.(audio_tower|embed_audio)\."]
+    if not model.sees:
+        spare.append(r"\.(vision_tower|embed_vision)\.")
+    if not model.hears:
+        spare += [f"^{part}" for part in AUDIO_PARTS]
+    for name in sorted(set(tensors) - dict(named_tensors(model)).keys()):
+        if not re.search("|".join(spare), name):
+            raise InputError(f"the checkpoint has a tensor {name}, but its config.json gives that no place")
+
+
 def model_type(name: str | Path) -> str | None:
     return weights.read_config(weights.fetch(name, ["config.json"])).get("model_type")
 
 
-def open_part(folder: Path, theirs: str, ours: str) -> dict[str, weights.Stored]:
+def open_encoder(folder: Path, prefix: str = "") -> dict[str, weights.Stored]:
+    """A Whisper's encoder. A bare WhisperModel names it `encoder`, and one with a head `model.encoder`."""
+    tensors = {name.removeprefix("model."): x for name, x in weights.open_tensors(folder).items()}
+    return {prefix + name.removeprefix("encoder."): x for name, x in tensors.items() if name.startswith("encoder.")}
+
+
+def open_backbone(folder: Path) -> dict[str, weights.Stored]:
     tensors = weights.open_tensors(folder)
-    return {ours + name.removeprefix(theirs): tensor for name, tensor in tensors.items() if name.startswith(theirs)}
+    is_bare = not any(name.startswith("model.") for name in tensors)  # such as a LlamaModel, which has no head
+    return {"language_model." + "model." * is_bare + name: x for name, x in tensors.items()}
 
 
 def with_encoder(files: Files, name: str) -> Files:
     config, tokenizer, tensors = files
     folder = weights.fetch(name)
-    encoder = open_part(folder, "model.encoder.", "audio_tower.")
-    return config | {"audio_config": weights.read_config(folder)}, tokenizer, encoder | tensors
+    config = config | {"audio_config": weights.read_config(folder)}
+    return config, tokenizer, open_encoder(folder, "audio_tower.") | tensors
+
+
+def settle_head(files: Files) -> Files:
+    """A config may say that the head is tied, and the checkpoint store one anyway. Do as `transformers` does."""
+    config, _, tensors = files
+    head_name, table_name = "language_model.lm_head.weight", decoder_prefix(config) + "embed_tokens.weight"
+    if head_name not in tensors or not DecoderConfig.from_hf(config["text_config"]).tied:
+        return files
+    table = tensors.setdefault(table_name, tensors[head_name])  # a tied pair may be stored under either name
+    if table[:].equal(tensors[head_name][:]):
+        del tensors[head_name]
+        return files
+    backbone = config["text_config"]
+    backbone["tie_word_embeddings"] = backbone.get("text_config", backbone)["tie_word_embeddings"] = False
+    return files
 
 
 def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
@@ -118,7 +161,7 @@ def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
     if config.get("model_type") != kind:
         if "format_version" in config:
             raise InputError(f"{name} is a {config['model_type']} model, and this needs one of type {kind}")
-        return DEFAULTS | {"text_config": config}, read_tokenizer(folder), open_part(folder, "", "language_model.")
+        return settle_head((DEFAULTS | {"text_config": config}, read_tokenizer(folder), open_backbone(folder)))
     config = DEFAULTS | config
     if config["format_version"] > FORMAT_VERSION:
         raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
@@ -130,7 +173,7 @@ def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
     if text_id:
         backbone_config, _, backbone = read(text_id)
         config["text_config"], tensors = backbone_config["text_config"], backbone | tensors
-    files = config, read_tokenizer(folder), tensors
+    files = settle_head((config, read_tokenizer(folder), tensors))
     return with_encoder(files, audio_id) if audio_id else files
 
 
@@ -138,7 +181,9 @@ def read_parts(parts: Parts) -> Files:
     """A new model, with the tensors of those parts that are pretrained."""
     files: Files = DEFAULTS | {"text_config": parts.decoder}, byte_tokenizer(), {}
     if isinstance(parts.decoder, str):
-        files = read(parts.decoder)
+        config, tokenizer, tensors = read(parts.decoder)
+        # If that is a saved model, its encoder and its projector must not take the new ones' places.
+        files = config, tokenizer, {name: x for name, x in tensors.items() if not name.startswith(AUDIO_PARTS)}
     if isinstance(parts.encoder, str):
         files = with_encoder(files, parts.encoder)
     config, tokenizer, _ = files
@@ -156,8 +201,15 @@ def new_folder(folder: Path) -> Iterator[Path]:
         raise InputError(f"{folder} exists already")
     scratch = folder.with_name(f".partial-{folder.name}")
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    yield scratch
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in filter(Path.is_file, scratch.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file)  # a run's last checkpoint is removed next
+    except OSError as error:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise OSError(f"could not write {folder}: {error}") from None
     scratch.rename(folder)
 
 

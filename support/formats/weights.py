@@ -6,6 +6,7 @@ and saving holds one file's worth at a time, so no process needs room for the en
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from tqdm import tqdm
 
 from support.formats.config import InputError
 
-MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", "model*.safetensors", "voices/*"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MODEL_FILES = "*.json", "*.jinja", "*.tiktoken", SINGLE, "voices/*", "codec/*"
+HUB_TIMEOUT_S = 30
 SHARD_BYTES = 4 * 2**30
 Stored = Any  # a tensor, or a safetensors slice: index it to get rows
 
@@ -33,29 +36,72 @@ class Unhurried(tqdm):
 
 
 def fetch(name: str | Path, files: Sequence[str] = MODEL_FILES) -> Path:
-    """A local folder as it is, or a Hugging Face repository's safetensors and settings (never its pickles)."""
+    """A local folder as it is, or the safetensors and settings (never the pickles) of the Hub's NAME[@REVISION]."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=Unhurried))
+        return download(str(name), files)
     except errors.HFValidationError:
         raise InputError(f"{name} is neither a folder nor a Hugging Face name") from None
-    except OSError as error:
-        cause = str(error).strip().splitlines()[0]
+    except errors.GatedRepoError:
+        raise InputError(f"{name} is gated: accept its terms on Hugging Face, then run `hf auth login`") from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(f"{name} is not a folder, nor on Hugging Face; if it is private, `hf auth login`") from None
+    except errors.RemoteEntryNotFoundError:
+        raise InputError(f"{name} is not a whole model: it has no config.json") from None
+    except (OSError, errors.HTTPError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and could not be fetched from Hugging Face: {cause}") from None
 
 
+def limit_wait(request: Any) -> None:
+    """huggingface_hub lists a repository's files with no timeout, and has no setting for one."""
+    request.extensions["timeout"] = {phase: s or HUB_TIMEOUT_S for phase, s in request.extensions["timeout"].items()}
+
+
+def download(name: str, files: Sequence[str]) -> Path:
+    """The revision in the cache is kept, so the Hub is asked only for what is missing. The folder is named after it."""
+    import huggingface_hub as hub
+
+    repository, _, revision = name.partition("@")
+    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    if not isinstance(config, str):
+        config = hub.hf_hub_download(repository, "config.json", revision=revision or None, tqdm_class=Unhurried)
+    if limit_wait not in (hooks := hub.get_session().event_hooks["request"]):
+        hooks.append(limit_wait)
+    snapshot = partial(hub.snapshot_download, repository, revision=Path(config).parent.name, tqdm_class=Unhurried)
+    folder = Path(snapshot(allow_patterns=list(files)))
+    if SINGLE in files and (shards := indexed_files(folder)):
+        snapshot(allow_patterns=shards)
+    return folder
+
+
 def read_config(folder: Path) -> dict:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds an adapter, which is not loaded; save PEFT's merge_and_unload() elsewhere")
     try:
         return json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is not a model: its config.json is missing or damaged ({error})") from None
 
 
+def indexed_files(folder: Path) -> list[str]:
+    """The shards that the index lists. As in `transformers`, a single file comes before any index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return []
+    try:
+        return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{folder / INDEX} is damaged ({error!r})") from None
+
+
 def tensor_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors"))
+    """Beside a model's own files may lie an earlier save, or a copy in another precision."""
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    return [folder / name for name in indexed_files(folder)] or sorted(folder.glob("*.safetensors"))
 
 
 def open_tensors(folder: Path) -> dict[str, Stored]:
@@ -63,8 +109,12 @@ def open_tensors(folder: Path) -> dict[str, Stored]:
     for path in tensor_files(folder):
         try:
             file = safe_open(path, "pt")
+        except FileNotFoundError:
+            raise InputError(f"{path} is missing") from None
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error})") from None
+        if doubled := tensors.keys() & file.keys():
+            raise InputError(f"{min(doubled)} is both in {path} and in another file; remove the one that is stale")
         tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     if not tensors:
         raise InputError(f"{folder} has no .safetensors file (other formats are pickles, which are not loaded)")
@@ -102,7 +152,10 @@ def write(parameters: Iterable[tuple[str, Tensor]], folder: Path | None) -> None
     def flush() -> None:
         if folder and shard:
             name = f"model-{len(set(files.values())) + 1:05}.safetensors"
-            save_file(shard, folder / name, metadata={"format": "pt"})
+            try:
+                save_file(shard, folder / name, metadata={"format": "pt"})
+            except SafetensorError as error:  # which is how it reports a full disk
+                raise OSError(error) from None
             (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
             files.update(dict.fromkeys(shard, name))
             shard.clear()
@@ -118,4 +171,4 @@ def write(parameters: Iterable[tuple[str, Tensor]], folder: Path | None) -> None
     flush()
     if folder:
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+        (folder / INDEX).write_text(json.dumps(index, indent=1))

@@ -1,4 +1,4 @@
-"""Llama, Qwen3 and Gemma 4 are one decoder with different settings. This file reads them from a `config.json`.
+"""Llama, Mistral, Qwen and Gemma 4 are one decoder with different settings, which this reads from a `config.json`.
 
 An option that we do not implement is refused by name: ignoring it would load without complaint and answer wrongly.
 """
@@ -13,6 +13,8 @@ from support.layers.basic import ACTIVATIONS, Rope
 # What a config.json means when it leaves a key out.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768},  # also Qwen2.5
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
     "gemma4_text": {
         "max_position_embeddings": 131072,
@@ -36,6 +38,7 @@ MUST_BE_OFF = (
     "num_kv_shared_layers",
     "quantization_config",
     "rope_interleaved",
+    "transformers_weights",
     "use_clipped_linears",
     "use_sliding_window",
 )
@@ -87,6 +90,7 @@ class DecoderConfig:
     activation: str
     eps: float
     tied: bool  # the head is the embedding table
+    qkv_bias: bool
     qk_norm: bool
     sandwich: bool  # Gemma's way: scaled embeddings, normed values and unscaled scores, norms around every block
     two_way_images: bool  # in sliding layers, an image's tokens all see each other
@@ -116,7 +120,8 @@ class DecoderConfig:
             activation=require(activation, hf.get(activation, "silu"), *ACTIVATIONS),
             eps=hf.get("rms_norm_eps", 1e-6),
             tied=hf.get("tie_word_embeddings", False),
-            qk_norm=family != "llama",
+            qkv_bias=family == "qwen2",
+            qk_norm=family in ("qwen3", "gemma4_text"),
             sandwich=family == "gemma4_text",
             two_way_images=two_way == "vision",
             softcap=hf.get("final_logit_softcapping"),
@@ -158,6 +163,9 @@ def read_layer(hf: dict[str, Any], index: int) -> LayerConfig:
         kinds.append("sliding_attention")
         if (index + 1) % 6 and index + 1 < hf["num_hidden_layers"]:
             kind = "sliding_attention"
+    if hf["model_type"] == "mistral":  # whose window may be null
+        kind = "sliding_attention"
+        kinds.append(kind)
     if hf.get("layer_types"):
         kind = require("layer_types", hf["layer_types"][index], *kinds)
 

@@ -351,7 +351,7 @@ def test_the_teacher_is_one_batch_ahead_and_is_drained_before_a_save(three):
         if call["op"] in ("update", "save"):
             moments.append((call["op"], asked - answered))
     ahead, drained = ("update", 1), ("save", 0)
-    assert moments == [ahead, ahead, drained, ahead, ahead, drained, ahead, ahead]
+    assert moments == 3 * [ahead, ahead, drained]
 
 
 def test_teacher_traffic_stays_in_its_node_and_is_hidden_rows(nodes):
