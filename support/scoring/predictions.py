@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
-from support.formats import weights
+from support.formats import inputs
 from support.formats.config import ROOT, InputError, located, replacing
 from support.formats.tables import Json
 from support.formats.tool_calls import json_at
@@ -24,31 +24,12 @@ OPENING = b'{"where": "'  # of every record
 MAX_REPORT_BYTES = 2**27  # so that a corpus given by mistake is not read whole
 
 
-def files_digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(paths):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def model_digest(name: str) -> str:
-    """A hash of a model's files, and of the other models that its config names."""
-    if is_address(name):
-        return name
-    folder = weights.fetch(name)
-    config = weights.read_config(folder)
-    parts = [part for key, part in config.items() if key.endswith("_model_id") and part]
-    patterns = (*weights.MODEL_FILES, "*.safetensors")
-    files = {path for pattern in patterns for path in folder.glob(pattern)}
-    return files_digest(files) + "".join(map(model_digest, parts))
-
-
 def fingerprint(run: Run) -> str:
     """It changes when a model is trained again in place, or a scorer is edited."""
-    models = [model_digest(name) for name in (run.model, run.cascade, run.backbone) if name]
+    names = [name for name in (run.model, run.cascade, run.backbone) if name and not is_address(name)]
+    models = [inputs.model_digest(name) for name in names]
     code = [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py"), *ROOT.glob("voila/*.py")]
-    return repr((run, models, files_digest(code), hardware()))
+    return repr((run, models, inputs.files_digest(sorted(code)), hardware()))
 
 
 def default_path(run: Run, data: Path, view: str, limit: int | None) -> Path:
