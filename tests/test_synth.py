@@ -220,6 +220,15 @@ def test_a_folder_is_never_shared_by_two_inputs_or_two_runs(tmp_path):
         synthesise([chat("One")], tmp_path, Steps(**QUICK), workers=1)
 
 
+def test_a_folder_is_stale_once_a_clip_of_its_input_changes(tmp_path):
+    sources = [transcription(audio.Clip(tmp_path / "a.flac"), "one")]
+    audio.write(tmp_path / "a.flac", np.ones(800) / 2)
+    synthesise(sources, tmp_path / "out", Steps(**QUICK), workers=1)
+    audio.write(tmp_path / "a.flac", np.ones(800) / 4)
+    with pytest.raises(InputError, match="made with other rows or clips"):
+        synthesise(sources, tmp_path / "out", Steps(**QUICK), workers=1)
+
+
 def user_parts(conversation):
     return [(part["type"], part["text"]) for part in conversation.messages[0]["content"]]
 

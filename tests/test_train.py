@@ -199,7 +199,7 @@ def test_a_bad_row_in_mid_run_saves_first_and_the_corrected_run_carries_on(tmp_p
     write_chats(tmp_path / "sums.jsonl", 500)
     assert_identical(run(recipe, tmp_path / "run"), clean)
     write_chats(tmp_path / "sums.jsonl", 400)
-    with pytest.raises(InputError, match="sums.jsonl has changed since"):
+    with pytest.raises(InputError, match="sums.jsonl .500 rows, now 400. has changed since"):
         run(recipe, tmp_path / "run")
 
 

@@ -149,11 +149,11 @@ def changes(then: Record, now: Record) -> dict[str, str]:
             if stamp != old_stamp(Path(name)):
                 found[key] = f"{name} has changed"
         elif isinstance(then.get(key), dict) and then[key]["digest"] != entry["digest"]:
-            found[key] = f"{name} has changed"
             if then[key].get("rows") != entry.get("rows"):
-                found[key] += f" from {then[key]['rows']:,} rows to {entry['rows']:,}"
-            if then[key].get("revision") and entry["revision"]:
-                found[key] += f" from {name.partition('@')[0]}@{then[key]['revision']}"
+                name += f" ({then[key]['rows']:,} rows, now {entry['rows']:,})"
+            elif then[key].get("revision"):
+                name += f" (which was {name.partition('@')[0]}@{then[key]['revision']})"
+            found[key] = f"{name} has changed"
     return found
 
 

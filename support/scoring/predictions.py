@@ -51,7 +51,7 @@ def check_replaceable(path: Path, rows: int, both_views: bool = False) -> None:
     """Scores may replace only earlier scores, and not those of a fuller run."""
     if not (text := head(path, MAX_REPORT_BYTES)):
         return
-    match json_at(text.decode(errors="replace")):
+    match json_at(text.decode(errors="replace"))[0]:
         case {"intervals": dict(), "examples": int(earlier_rows), **rest}:
             if earlier_rows > rows or ("text_view" in rest and not both_views):
                 raise InputError(f"{path} holds a fuller run; remove it, or give another --json")

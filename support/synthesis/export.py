@@ -16,7 +16,7 @@ from pathlib import Path
 
 import filelock
 
-from support.formats import audio
+from support.formats import audio, inputs
 from support.formats.config import InputError, located, replacing
 from support.formats.conversation import Conversation, expect, from_json
 from support.formats.corpora import Corpus
@@ -127,6 +127,9 @@ def describe(steps: object, sources: Sources, backbone: str | None) -> dict[str,
             text = json.dumps([index, row.messages, row.tools], default=lambda _: None)
             digest.update(text.encode())
     settings["input"] = f"{len(sources)} rows, {digest.hexdigest()[:16]}"
+    settings["rows or clips"] = inputs.corpus_digest(sources)  # a folder from the first release has only "input"
+    if backbone:
+        settings["backbone weights"] = inputs.model_digest(backbone)
     return settings | {"backbone": str(backbone)}
 
 

@@ -79,12 +79,12 @@ def test_inputs_may_move_and_those_of_a_finished_run_may_go(capsys):
 def test_a_row_may_be_removed_but_a_corpus_not_swapped(capsys):
     out = stop(RECIPE)
     write_chats(Path("sums.jsonl"), 3)
-    with pytest.raises(InputError, match="sums.jsonl has changed from 40 rows to 3 .* too much for a correction"):
+    with pytest.raises(InputError, match="sums.jsonl .40 rows, now 3. has changed .* too much for a correction"):
         run(RECIPE, out)
     write_chats(Path("sums.jsonl"), 39)
     run(RECIPE, out)
     [note] = json.loads((out / "run.json").read_text())["corrections"]
-    assert "sums.jsonl has changed from 40 rows to 39 since run" in note and note in capsys.readouterr().err
+    assert "sums.jsonl (40 rows, now 39) has changed since run" in note and note in capsys.readouterr().err
 
 
 def test_a_run_keeps_to_its_revision_of_a_hub_model(hub):
@@ -95,7 +95,7 @@ def test_a_run_keeps_to_its_revision_of_a_hub_model(hub):
     whole = run(RECIPE, Path("whole"))
     assert_identical(run(recipe, Path("kept")), whole)
     huggingface_hub.hf_hub_download("lab/model", "config.json")  # the cache moves on
-    with pytest.raises(InputError, match=f"lab/model has changed from lab/model@{first}"):
+    with pytest.raises(InputError, match=f"which was lab/model@{first}. has changed"):
         run(recipe, Path("pinned"))
     assert_identical(run(replace(recipe, model=Parts(f"lab/model@{first}")), Path("pinned")), whole)
 
