@@ -351,13 +351,16 @@ def test_the_teacher_is_one_batch_ahead_and_is_drained_before_a_save(three):
         if call["op"] in ("update", "save"):
             moments.append((call["op"], asked - answered))
     ahead, drained = ("update", 1), ("save", 0)
-    assert moments == 3 * [ahead, ahead, drained]
+    closed = "save", 1  # the last step's checkpoint follows the closing message, which gets no answer
+    assert moments == [ahead, ahead, drained, ahead, ahead, drained, ahead, ahead, closed]
 
 
 def test_teacher_traffic_stays_in_its_node_and_is_hidden_rows(nodes):
     ranks, width = traces(nodes / "traced"), TOY.model.decoder["hidden_size"]
     for student, teacher in (0, 1), (2, 3):
-        assert {tuple(call["ranks"]) for call in ranks[teacher] if "ranks" in call} == {(student, teacher)}
+        calls = [call for call in ranks[teacher] if "ranks" in call]
+        assert [call["op"] for call in calls[:2]] == 2 * ["broadcast"]  # the size and the bytes of claim's verdict
+        assert {tuple(call["ranks"]) for call in calls[2:]} == {(student, teacher)}
     # A teacher's last answer is for the batch after the last step.
     sent = [
         [call["sizes"][0][0] for call in calls if call["op"] == "send" and call["sizes"][0][1] == "torch.float32"][:-1]
