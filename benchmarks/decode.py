@@ -6,9 +6,6 @@ what the memory can deliver.
 """
 
 import copy
-import json
-import shutil
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -16,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -28,8 +26,11 @@ from support.training.plan import on_meta, part_config
 
 DECODERS = {"cpu": SMALL_DECODER, "cuda": "Qwen/Qwen3-1.7B"}
 NEW_TOKENS = 64
+ROUNDS = 3
 CASES = [(1, 32), (1, 2000), (16, 32), (16, 2000)]  # sequences, and tokens in each prompt
 COMPILED = "transformers, compiled"
+# For each way to hold the weights: what it adds to a case's name, and the bytes in a weight. The keys are GGUF's.
+KINDS = {"F32": ("", 4), "BF16": ("", 2), "F16": (", 16-bit checkpoint", 2), "Q8_0": (", int8 weights", 1)}
 Lap = tuple[float, float]  # the seconds to the first token, and for each later step
 
 
@@ -54,7 +55,7 @@ def peer(model: Any, prompts: torch.Tensor, **options: Any) -> Lap:
     return lap(start, ticks)
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, kind: str) -> None:
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -69,22 +70,53 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in model.named_parameters():
-        values, kind = tensor.float(), None
-        if tensor.ndim == 2 and tensor.dtype == torch.bfloat16:
-            values, kind = tensor.view(torch.uint8), gguf.GGMLQuantizationType.BF16
-        writer.add_tensor(str(names.get_name(name, [".weight"])), values.numpy(), raw_dtype=kind)
+        stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
+        values = gguf.quantize(tensor.float().numpy(), stored)
+        writer.add_tensor(str(names.get_name(name, [".weight"])), values, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def llama_cpp(path: Path, B: int, T: int) -> Lap:
-    flags = f"-npl {B} -npp {T} -ntg {NEW_TOKENS} -c {B * (T + 256)} -t {torch.get_num_threads()} --output-format jsonl"
-    command = ["llama-batched-bench", "-m", str(path), *flags.split()]
-    output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
-    [row] = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
-    return row["t_pp"], row["t_tg"] / NEW_TOKENS
+def llama_cpp(path: Path, prompts: torch.Tensor) -> Lap:
+    """Through llama.cpp's C interface, because its Python class takes one sequence at a time."""
+    import llama_cpp as llama
+
+    B, T = prompts.shape
+    settings = llama.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx, settings.n_batch = B, B * (T + 256), B * T
+    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+    context, batch = llama.llama_init_from_model(model, settings), llama.llama_batch_init(B * T, 0, 1)
+    V = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    new = [(row, position, token) for row, ids in enumerate(prompts.tolist()) for position, token in enumerate(ids)]
+    ticks, start = [], now()
+    for last in range(T - 1, T - 1 + NEW_TOKENS):
+        batch.n_tokens = len(new)
+        for i, (row, position, token) in enumerate(new):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, position == last
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+        if llama.llama_decode(context, batch):
+            raise RuntimeError("llama.cpp could not decode the batch")
+        logits = np.ctypeslib.as_array(llama.llama_get_logits(context), (B, V))
+        new = [(row, last + 1, token) for row, token in enumerate(logits.argmax(1).tolist())]
+        ticks.append(now())
+    llama.llama_batch_free(batch)
+    llama.llama_free(context)
+    llama.llama_model_free(model)
+    return lap(start, ticks)
+
+
+def variants(model: SpeechModel) -> dict[str, SpeechModel]:
+    """The fused model, by its kind of weights. Random fp32 weights use every bit, as those trained in fp32 do."""
+    in_fp32 = model.decoder.head.dtype == torch.float32
+    others = {}
+    if model.device.type == "cpu":
+        if in_fp32:
+            others["F16"] = fuse(copy.deepcopy(model).bfloat16().float())
+        others["Q8_0"] = fuse(copy.deepcopy(model), int8=True)
+    return {"F32" if in_fp32 else "BF16": fuse(model), **others}
 
 
 def compare(case: str, peer: str, B: int, mine: Lap, theirs: Lap, floor_s: float) -> dict:
@@ -105,39 +137,39 @@ def run() -> list[dict[str, Any]]:
     model = on_meta(DEFAULTS | {"text_config": hf})
     model.decoder.load_state_dict(theirs.model.state_dict(), assign=True)
     model.requires_grad_(False).tokenizer.stops = set()
-    quantized = None if device.type == "cuda" else fuse(copy.deepcopy(model), int8=True)
-    model, peak = fuse(model), bandwidth(device)
+    models, peak = variants(model), bandwidth(device)
     their_logits = theirs(torch.tensor([[1, 2, 3]], device=device)).logits[:, -1]
     assert torch.cosine_similarity(next_logits(model, [Context()], [[1, 2, 3]]), their_logits) > 0.99
-    weight_bytes = sum(parameter.nbytes for parameter in theirs.parameters())
+    weight_count = sum(parameter.numel() for parameter in theirs.parameters())
     kv_width = sum(layer.kv_heads * layer.head_dim for layer in model.decoder.config.layers)
     token_bytes = 2 * kv_width * dtype.itemsize
 
     with tempfile.TemporaryDirectory() as folder:
-        contenders: dict = {"ours": partial(ours, model), "transformers": partial(peer, theirs)}
+        contenders: dict = {("ours", kind): partial(ours, fused) for kind, fused in models.items()}
+        contenders["transformers", None] = partial(peer, theirs)  # None: the peer of every kind
         if device.type == "cuda":
-            contenders[COMPILED] = partial(peer, theirs, cache_implementation="static")
-        elif shutil.which("llama-batched-bench") and find_spec("gguf"):
-            write_gguf(theirs, path := Path(folder, "model.gguf"))
-            contenders["llama.cpp"] = lambda x: llama_cpp(path, *x.shape)
+            contenders[COMPILED, None] = partial(peer, theirs, cache_implementation="static")
+        elif find_spec("llama_cpp") and find_spec("gguf"):
+            for kind in models:
+                write_gguf(theirs, path := Path(folder, f"{kind}.gguf"), kind)
+                contenders["llama.cpp", kind] = partial(llama_cpp, path)
         for B, T in CASES:
             print(f"timing {B} x {T}", file=sys.stderr)
             prompts = torch.randint(config.vocab_size, (B, T), device=device)
-            laps: dict[str, list[Lap]] = {}
-            if slow := device.type == "cpu" and B * T > 10_000:
-                contenders.pop("llama.cpp", None)  # it would take a quarter of an hour
-            for _ in range(1 if slow else 3):
-                for name, contender in contenders.items():
-                    laps.setdefault(name, []).append(contender(prompts))
-                if quantized and B == 1:
-                    laps.setdefault("int8", []).append(ours(quantized, prompts))
-            best = {name: tuple(map(min, zip(*timed))) for name, timed in laps.items()}
+            slow = device.type == "cpu" and B * T > 10_000
+            # In the slow case, llama.cpp would take a quarter of an hour.
+            laps: dict = {(name, kind): [] for name, kind in contenders if not (slow and name == "llama.cpp")}
+            for _ in range(1 if slow else ROUNDS):
+                for key in laps:
+                    laps[key].append(contenders[key](prompts))
+            best = {key: tuple(map(min, zip(*timed))) for key, timed in laps.items()}
             cached = B * (T + NEW_TOKENS / 2) * token_bytes
-            for mine, read in ("ours", weight_bytes), ("int8", weight_bytes / dtype.itemsize):
-                case = f"batch {B}, {T}-token prompts" + ", int8 weights" * (mine == "int8")
-                floor_s = (read + cached) / peak
-                for name in contenders:
-                    if mine in best and name != "ours":
-                        rows.append(compare(case, name, B, best[mine], best[name], floor_s))
-            contenders.pop(COMPILED, None)  # it takes a minute to compile for each shape
+            for kind in models:
+                suffix, weight_size = KINDS[kind]
+                case = f"batch {B}, {T}-token prompts{suffix}"
+                floor_s = (weight_count * weight_size + cached) / peak
+                for (name, peer_kind), peer_lap in best.items():
+                    if name != "ours" and peer_kind in (kind, None):
+                        rows.append(compare(case, name, B, best["ours", kind], peer_lap, floor_s))
+            contenders.pop((COMPILED, None), None)  # it takes a minute to compile for each shape
     return rows
