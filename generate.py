@@ -31,7 +31,8 @@ from support.formats.config import InputError, cli, located
 from support.formats.conversation import TRANSCRIBE, Conversation
 from support.formats.tool_calls import Reply
 from support.layers.attention import Attend, AttentionSpec, KVCache
-from support.layers.fuse import FastLinear, FusedMLP
+from support.layers.basic import rotate
+from support.layers.fuse import FastLinear, FusedMLP, fp32_on_x86, fuse_norms
 from support.layers.hardware import record_graph, to_device
 
 
@@ -269,11 +270,24 @@ class FusedAttention(Attention):
         biases = [projection.bias for projection in projections if projection.bias is not None]
         self.qkv_bias = torch.cat(biases) if biases else None
         self.o_proj: Any = FastLinear([plain.o_proj], int8)
+        # With no norm in between, the queries and the keys can also be rotated as one tensor.
+        self.rotates_once = isinstance(plain.q_norm, nn.Identity) and fp32_on_x86(
+            plain.o_proj.weight
+        )
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         qkv = self.qkv_proj(x) if self.qkv_bias is None else self.qkv_proj(x) + self.qkv_bias
         parts = qkv.split_with_sizes(self.sizes, 1)
         return parts[0], parts[1], parts[-1]  # with no v_proj, the keys are the values
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        if not self.rotates_once:
+            return super().forward(x, cos, sin, attend)
+        H, G, _ = (size // self.head_dim for size in self.sizes)
+        heads = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim)  # (T, H + 2 * G, E)
+        qk, v = heads.split_with_sizes([H + G, G], 1)
+        q, k = rotate(qk, cos, sin).split_with_sizes([H, G], 1)
+        return self.o_proj(attend(q, k, v).flatten(1))
 
 
 def fuse(model: SpeechModel, int8: bool = False) -> SpeechModel:
@@ -285,6 +299,8 @@ def fuse(model: SpeechModel, int8: bool = False) -> SpeechModel:
         layer.self_attn = FusedAttention(layer.self_attn, int8)
         layer.mlp = FusedMLP(layer.mlp, int8)
     head = decoder.head
+    if fp32_on_x86(head):
+        fuse_norms(decoder.layers)
     decoder.lm_head = FastLinear([decoder.lm_head or decoder.embed_tokens], int8)
     decoder.lm_head.weight = head  # for `decoder.head`
     return model

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.layers.basic import RMSNorm
 from support.layers.hardware import native_dtype
 
 Product = Callable[[Tensor], Tensor]  # x -> x @ weight.T
@@ -113,3 +114,28 @@ class FusedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, 1)
         return self.down_proj(self.activation(gate) * up)
+
+
+class FastRMSNorm(nn.Module):
+    """RMSNorm in four operations. On a CPU torch's takes twice as many, and starting them is all that a few rows cost.
+
+    x / sqrt(mean(x^2) + eps) = sqrt(K) x / sqrt(|x|^2 + K eps)
+    """
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        [K] = plain.normalized_shape
+        self.floor = torch.tensor(K * plain.eps).sqrt()
+        self.gain = K**0.5 * (torch.ones(K) if plain.weight is None else plain.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return x / torch.hypot(length, self.floor) * self.gain
+
+
+def fuse_norms(module: nn.Module) -> None:
+    """Swap every RMSNorm inside `module`."""
+    for name, child in module.named_children():
+        if isinstance(child, RMSNorm):
+            setattr(module, name, FastRMSNorm(child))
+        fuse_norms(child)
