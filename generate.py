@@ -4,9 +4,9 @@ The same loop comes three times, each faster than the last:
 
     plain_decode    runs the whole sequence again for every token
     advance         keeps each sequence's keys and values, and computes only what is new
-    decode          also lays a batch's caches side by side, so a layer attends once for all
+    Batch.step      also checks guessed tokens, or lays the caches side by side to attend once
 
-The server uses `advance`, because its callers come and go. The rest uses `decode`.
+`decode` and the server's engine both call `Batch.step` until their replies end.
 
 Shapes: B sequences, T tokens, D width, V vocabulary, G key and value heads, R query heads for
 each, K cache columns, E channels in a head.
@@ -14,7 +14,8 @@ each, K cache columns, E channels in a head.
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,8 @@ from support.formats.audio import Clip, read
 from support.formats.chat import Chat, Token
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import TRANSCRIBE, Conversation
+from support.formats.guesses import Guesser, loops
+from support.formats.silero import has_speech
 from support.formats.tool_calls import Reply
 from support.layers.attention import Attend, AttentionSpec, KVCache
 from support.layers.basic import rotate
@@ -63,7 +66,7 @@ def plain_decode(
 # With a KV cache. A token's keys and values never change, so they are computed once and kept.
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     """A KV cache, and the tokens that it holds."""
 
@@ -73,8 +76,15 @@ class Context:
     def copy(self) -> "Context":
         return Context(list(self.tokens), self.cache.copy())
 
+    def rewind(self, sequence: list[Token], rerun: int) -> list[Token]:
+        """Keep what the sequence starts with, less its last `rerun` tokens. Returns the rest."""
+        kept = min(common_length(self.tokens, sequence), len(sequence) - rerun)
+        self.cache.crop(kept)
+        del self.tokens[kept:]
+        return sequence[kept:]
 
-def common_length(a: list[Token], b: list[Token]) -> int:
+
+def common_length(a: Sequence[Token], b: Sequence[Token]) -> int:
     """The length of the longest common prefix."""
     if b[: len(a)] == a:  # the usual case, and far quicker than the loop
         return len(a)
@@ -87,13 +97,8 @@ def advance(model: SpeechModel, contexts: list[Context], sequences: list[list[To
 
     This one function is the prefill, each decoding step, and the next turn of a conversation.
     """
-    additions = []
-    for context, sequence in zip(contexts, sequences):
-        # The last token always runs, because its hidden row is not in the cache.
-        kept = min(common_length(context.tokens, sequence), len(sequence) - 1)
-        context.cache.crop(kept)
-        del context.tokens[kept:]
-        additions.append(sequence[kept:])
+    # The last token always runs, because its hidden row is not in the cache.
+    additions = [context.rewind(sequence, 1) for context, sequence in zip(contexts, sequences)]
     hidden = model.extend([context.cache for context in contexts], additions)
     for context, addition in zip(contexts, additions):
         context.tokens += addition
@@ -113,81 +118,62 @@ def next_logits(
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 32_768}  # a pass stays in a CPU's cache, or fills a GPU
 SPARE_COLUMNS = 128  # steps, after which a batch's caches are laid out again
 STILL_RUNNING = 0.6  # of a batch. With fewer, dropping the finished rows is worth a new layout.
-
-
-@torch.inference_mode()
-def prefill(
-    model: SpeechModel, prompts: list[list[Token]], shared: Context
-) -> tuple[Tensor, list[KVCache]]:
-    """Read the prompts. Their common prefix runs once, in `shared`, which outlives the batch."""
-    prefix_length = min(common_length(prompts[0][:-1], prompt) for prompt in prompts)
-    contexts = [shared]
-    if len(prompts) > 1:
-        if prefix_length:
-            advance(model, [shared], [prompts[0][:prefix_length]])
-        contexts = [shared.copy() for _ in prompts]
-    longest = max(len(prompt) for prompt in prompts) - prefix_length
-    at_once = max(1, PREFILL_TOKENS[model.device.type] // longest)
-    groups = [slice(start, start + at_once) for start in range(0, len(prompts), at_once)]
-    logits = torch.cat([next_logits(model, contexts[group], prompts[group]) for group in groups])
-    return logits, [context.cache for context in contexts]
+GUESSED_TOKENS = 16  # in one step. So few rows cost little more than reading the weights does.
 
 
 class Lockstep:
-    """A layout for sequences that each gain one token a step. Their caches end in one column:
+    """A layout for sequences that each gain one token a step. Their caches become rows of one:
 
-        . . . a a a a | _ _ _        . is padding, which is masked
-        b b b b b b b | _ _ _        | is the column that the next step writes
+        a a a a _ _ _ _ _ x        _ is not written yet, and is masked
+        b b b b b b b _ _ x        x takes what a row writes while its sequence sits a step out
 
     No shape changes between steps. So a GPU records a step's hundreds of kernels once, as a CUDA
     graph, and replays them without waiting for Python.
     """
 
     def __init__(self, decoder: Decoder, caches: list[KVCache]) -> None:
-        self.decoder = decoder
+        self.decoder, self.caches = decoder, caches
         self.device = decoder.norm.weight.device
         self.replays = self.device.type == "cuda" and not decoder.config.experts
-        self.row_of = {i: i for i in range(len(caches))}  # by the sequence's number
-        self.lengths = [cache.length for cache in caches]  # by row
-        self.prefilled = [dict(cache.layers) for cache in caches]  # until the first layout
+        self.capacity = self.columns = self.capacity_for(caches)
+        self.size = len(caches) * self.capacity  # in tokens
         self.layers: list[Tensor] = []  # keys and values, each (2, B, G, K, E)
-        self.column = self.capacity = 0
+        for layer in range(len(decoder.layers)):  # each old layer is freed once it is copied
+            old = caches[0].layers[layer]
+            _, G, _, E = old.shape
+            self.layers.append(old.new_zeros(2, len(caches), G, self.capacity, E))
+            for row, cache in enumerate(caches):
+                cache.move(layer, self.layers[layer][:, row, :, :-1])
+        self.rows = {cache: cache.layers[0] for cache in caches}
+        # What changes between steps lives on the device, where a graph can read it.
+        self.inputs = torch.zeros(2, len(caches), dtype=torch.long, device=self.device)
+        self.tokens, self.positions = self.inputs  # each (B,)
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def lay_out(self, running: list[int]) -> None:
-        """Leave out the sequences that have ended, and add spare columns."""
-        rows = [self.row_of[i] for i in running]
-        old_layers, old_end = self.layers, self.column
-        self.lengths = [self.lengths[row] for row in rows]
-        self.column = max(self.lengths)
-        self.capacity = self.column + SPARE_COLUMNS + -self.column % 8  # a GPU likes eights
-        self.layers = []
-        for layer in range(len(self.decoder.layers)):  # each old layer is freed once it is copied
-            if self.prefilled:
-                stores = [self.prefilled[row].pop(layer) for row in rows]
-                pasts = [store[:, :, :n] for store, n in zip(stores, self.lengths)]
-            else:
-                old = old_layers.pop(0)[:, :, :, :old_end]
-                pasts = [old[:, row, :, -n:] for row, n in zip(rows, self.lengths)]
-            _, G, _, E = pasts[0].shape
-            new = pasts[0].new_zeros(2, len(rows), G, self.capacity, E)
-            for row, (past, n) in enumerate(zip(pasts, self.lengths)):
-                new[:, row, :, self.column - n : self.column] = past
-            self.layers.append(new)
-        self.row_of = {i: row for row, i in enumerate(running)}
-        self.prefilled, self.graph = [], None
-        # What changes between steps lives on the device too, where a graph can read it.
-        self.positions = torch.tensor(self.lengths, device=self.device)  # (B,)
-        self.device_column = torch.tensor([self.column], device=self.device)
-        self.tokens = torch.zeros_like(self.positions)
+    @staticmethod
+    def capacity_for(caches: list[KVCache]) -> int:
+        longest = max(cache.length for cache in caches)
+        return longest + SPARE_COLUMNS + -longest % 8  # a GPU likes eights
+
+    def suits(self, caches: list[KVCache]) -> bool:
+        """Whether these caches are all here with a column to spare, and are most of the rows."""
+        here = all(cache in self.rows and self.rows[cache] is cache.layers[0] for cache in caches)
+        spare = all(cache.length < self.capacity - 1 for cache in caches)
+        return here and spare and (self.replays or len(caches) > STILL_RUNNING * len(self.caches))
+
+    def release(self) -> None:
+        """Give each cache its own memory again."""
+        self.rows.clear()
+        self.layers.clear()
+        for layer in range(len(self.decoder.layers)):
+            for cache in self.caches:
+                cache.layers[layer] = cache.layers[layer][:, :, : cache.length].clone()
 
     def attention(self, specs: list[AttentionSpec]) -> list[Attend]:
-        K = self.capacity if self.replays else self.column + 1
-        age = self.device_column - torch.arange(K, device=self.device)
-        written = (age >= 0) & (age <= self.positions[:, None])  # (B, K)
+        age = self.positions[:, None] - torch.arange(self.columns, device=self.device)  # (B, K)
         biases = {}
         for window in {spec.window for spec in specs}:
-            visible = written & (age < window) if window else written
+            visible = (age >= 0) & (age < window) if window else age >= 0
             bias = torch.where(visible, 0, -torch.inf).to(self.layers[0].dtype)
             biases[window] = bias[:, None, None]  # (B, 1, 1, K)
         layers = zip(self.layers, specs)
@@ -196,7 +182,8 @@ class Lockstep:
     def attend(
         self, kv: Tensor, spec: AttentionSpec, bias: Tensor, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        kv.index_copy_(3, self.device_column, torch.stack([k, v]).unsqueeze(3))
+        new = torch.stack([k, v]).unsqueeze(3)  # (2, B, G, 1, E)
+        kv.scatter_(3, self.positions.view(1, -1, 1, 1, 1).expand_as(new), new)
         keys, values = kv.narrow(3, 0, bias.shape[3]).unbind()  # (B, G, K, E)
         q = q.unflatten(1, (-1, spec.group))  # (B, G, R, E)
         if q.is_cuda:  # the fused kernel would give a whole head to one of a GPU's many processors
@@ -209,25 +196,115 @@ class Lockstep:
     def forward(self) -> Tensor:
         return self.decoder.logits(self.decoder(self.decoder.embed(self.tokens), self))
 
-    def step(self, tokens: dict[int, int]) -> Tensor:
-        """The next token of each running sequence, by its number -> their logits, (B, V)."""
-        thinned = len(tokens) <= STILL_RUNNING * len(self.row_of) and not self.replays
-        if self.column == self.capacity or thinned:
-            self.lay_out(list(tokens))
-        self.tokens.copy_(torch.tensor([tokens.get(i, 0) for i in self.row_of]))
+    def step(self, tokens: dict[KVCache, Any]) -> Tensor:
+        """The next token for some of the caches -> their logits, (B, V)."""
+        ids = [tokens.get(cache, 0) for cache in self.caches]
+        positions = [c.length if c in tokens else self.capacity - 1 for c in self.caches]
+        self.inputs.copy_(torch.tensor([ids, positions]))
         if self.replays:
             if not self.graph:  # recording runs the step too, which only writes its column twice
                 self.graph, self.logits = record_graph(self.forward)
             self.graph.replay()
         else:
+            self.columns = max(cache.length for cache in tokens) + 1
             self.logits = self.forward()
-        self.positions += 1
-        self.device_column += 1
-        self.column += 1
-        self.lengths = [length + 1 for length in self.lengths]
-        if len(tokens) == len(self.row_of):
+        for cache in tokens:
+            cache.length += 1
+        if list(tokens) == self.caches:
             return self.logits
-        return self.logits[[self.row_of[i] for i in tokens]]
+        return self.logits[[self.caches.index(cache) for cache in tokens]]
+
+
+@dataclass(eq=False)
+class Generation:
+    """One reply, as it grows."""
+
+    prompt: list[Token]
+    context: Context = field(default_factory=Context)
+    max_tokens: int = 256
+    temperature: float = 0.0
+    guesser: Guesser | None = None
+    tokens: list[int] = field(default_factory=list)
+    finish: str | None = None  # in the end "stop", or "length" for a reply that was cut short
+
+    def accept(self, tokens: list[int], model: SpeechModel) -> None:
+        for token in tokens:
+            if self.finish:
+                break
+            self.tokens.append(token)
+            full = len(self.tokens) >= self.max_tokens
+            if token in model.tokenizer.stops:
+                self.finish = "stop"
+            elif full or loops(model.tokenizer, self.prompt, self.tokens):
+                self.finish = "length"
+
+
+@dataclass
+class Batch:
+    """Moves replies forward together. They may join and leave between any two steps."""
+
+    model: SpeechModel
+    patience: int = 0  # steps with no newcomer, after which a lockstep is worth its copying
+    room: float = math.inf  # the most tokens that a lockstep may hold, with its padding
+    lockstep: Lockstep | None = None
+    calm_steps: int = 0
+
+    @torch.inference_mode()
+    def step(self, replies: Sequence[Generation]) -> list[list[int]]:
+        """Each reply's next tokens: the right part of its guess, and one more.
+
+        A guess runs as if the model had written it, so one pass gives the model's own choice
+        after each guessed token. Those choices hold up to the first that differs from the guess.
+        """
+        guesses = [self.guess(reply, GUESSED_TOKENS // len(replies)) for reply in replies]
+        counts = [1 + len(guess) for guess in guesses]
+        additions = [
+            reply.context.rewind([*reply.prompt, *reply.tokens, *guess], count)
+            for reply, guess, count in zip(replies, guesses, counts)
+        ]
+        logits = self.forward([reply.context.cache for reply in replies], additions, counts)
+        for reply, addition in zip(replies, additions):
+            reply.context.tokens += addition  # a wrong guess goes with the next `rewind`
+        if len({reply.temperature for reply in replies}) == 1:
+            chosen = sample(logits, replies[0].temperature)
+        else:
+            pairs = zip(logits.split(counts), replies)
+            chosen = [token for rows, reply in pairs for token in sample(rows, reply.temperature)]
+        new = []
+        for guess, count in zip(guesses, counts):
+            own, chosen = chosen[:count], chosen[count:]
+            new.append(own[: common_length(guess, own) + 1])
+        return new
+
+    def guess(self, reply: Generation, most: int) -> list[int]:
+        most = min(most, reply.max_tokens - len(reply.tokens) - 1)
+        replaying = self.lockstep and self.lockstep.graph  # a guess would cost several such steps
+        if not reply.guesser or most < 2 or replaying:
+            return []
+        return reply.guesser.guess(reply.tokens)[:most]
+
+    def forward(
+        self, caches: list[KVCache], additions: list[list[Token]], counts: list[int]
+    ) -> Tensor:
+        """The logits after the last `counts` tokens of each addition, by the quicker layout."""
+        joined = any(len(addition) > count for addition, count in zip(additions, counts))
+        joined |= not all(cache.length for cache in caches)
+        self.calm_steps = 0 if joined else self.calm_steps + 1
+        single = all(len(addition) == 1 and isinstance(addition[0], int) for addition in additions)
+        if single and not joined:
+            if self.lockstep and not self.lockstep.suits(caches):
+                self.release()
+            fits = len(caches) * Lockstep.capacity_for(caches) <= self.room
+            if not self.lockstep and fits and self.calm_steps > self.patience:
+                self.lockstep = Lockstep(self.model.decoder, caches)
+            if self.lockstep:
+                return self.lockstep.step({c: new[0] for c, new in zip(caches, additions)})
+        return self.model.decoder.logits(self.model.extend(caches, additions, counts))
+
+    def release(self) -> None:
+        lockstep, self.lockstep = self.lockstep, None
+        if lockstep:
+            lockstep.release()
 
 
 @torch.inference_mode()
@@ -237,21 +314,31 @@ def decode(
     max_tokens: int,
     temperature: float,
     shared: Context,
-) -> Iterator[dict[int, int]]:
-    """For each step, the new token of every reply that has not ended, by its prompt's number."""
-    logits, caches = prefill(model, prompts, shared)
-    batch = Lockstep(model.decoder, caches)
-    del caches  # so that their memory is freed as the batch takes them over
-    context_tokens = model.decoder.config.max_position_embeddings
-    limits = [min(max_tokens, context_tokens - len(prompt)) for prompt in prompts]
-    running = list(range(len(prompts)))
-    for count in itertools.count(1):
-        new = dict(zip(running, sample(logits, temperature)))
-        yield new
-        running = [i for i in running if new[i] not in model.tokenizer.stops and count < limits[i]]
-        if not running:
-            return
-        logits = batch.step({i: new[i] for i in running})
+    guessers: Sequence[Guesser] = (),
+) -> Iterator[list[list[int]]]:
+    """After each step, all the replies so far.
+
+    The prompts' common prefix runs once, in `shared`, which outlives the batch.
+    """
+    prefix_length = min(common_length(prompts[0][:-1], prompt) for prompt in prompts)
+    if len(prompts) > 1 and prefix_length:
+        advance(model, [shared], [prompts[0][:prefix_length]])
+    replies = []
+    for prompt, guesser in itertools.zip_longest(prompts, guessers):
+        context = shared.copy() if len(prompts) > 1 else shared
+        room = model.decoder.config.max_position_embeddings - len(prompt)
+        replies.append(Generation(prompt, context, min(max_tokens, room), temperature, guesser))
+
+    batch = Batch(model)
+    longest = max(len(prompt) for prompt in prompts) - prefix_length
+    at_once = max(1, PREFILL_TOKENS[model.device.type] // longest)
+    groups = [replies[start : start + at_once] for start in range(0, len(replies), at_once)]
+    while any(groups):  # the prompts are read in groups, and after that there is one group
+        for group in groups:
+            for reply, tokens in zip(group, batch.step(group)):
+                reply.accept(tokens, model)
+        yield [reply.tokens for reply in replies]
+        groups = [[reply for reply in replies if not reply.finish]]
 
 
 # Fewer and larger matmuls. Decoding spends its time reading weights and starting small operations.
@@ -331,10 +418,10 @@ def generate(
                 if (size := len(prompt)) >= limit:
                     raise InputError(f"the prompt has {size} tokens, and the model takes {limit}")
             prompts.append(prompt)
-        steps = list(decode(model, prompts, max_tokens, temperature, shared))
-        for i, conversation in enumerate(batch):
-            tokens = [step[i] for step in steps if i in step]
-            yield chat.read(tokens, has_tools=bool(conversation.tools), prompt=prompts[i])
+        guessers = [Guesser(chat, prompt, c.tools) for prompt, c in zip(prompts, batch)]
+        *_, replies = decode(model, prompts, max_tokens, temperature, shared, guessers)
+        for conversation, prompt, tokens in zip(batch, prompts, replies):
+            yield chat.read(tokens, has_tools=bool(conversation.tools), prompt=prompt)
 
 
 def reply(model: SpeechModel, text: str = "", audio: str | Path | None = None, **how: Any) -> str:
@@ -345,7 +432,10 @@ def reply(model: SpeechModel, text: str = "", audio: str | Path | None = None, *
     transcribe = text.strip() == TRANSCRIBE.strip()
     parts: list[dict] = [{"type": "text", "text": TRANSCRIBE if transcribe else text}]
     if audio:
-        parts.append({"type": "audio", "clip": Clip(read(Path(audio)))})
+        waveform = read(Path(audio))
+        if transcribe and not has_speech(waveform):  # the model would make words up
+            return ""
+        parts.append({"type": "audio", "clip": Clip(waveform)})
     tools = [] if transcribe else model.config.get("tools", [])
     [answer] = generate(model, [Conversation([{"role": "user", "content": parts}], tools)], **how)
     calls = [json.dumps(call, ensure_ascii=False) for call in answer.calls]

@@ -420,14 +420,20 @@ class SpeechModel(nn.Module):
         softcap = self.decoder.config.softcap
         return objective(hidden, self.decoder.head, targets, softcap=softcap, **terms)
 
-    def extend(self, caches: list[KVCache], additions: list[list[Token]]) -> Tensor:
-        """Inference: append each list of tokens to its cache. Returns each one's last row."""
+    def extend(
+        self, caches: list[KVCache], additions: list[list[Token]], wanted: list[int] | None = None
+    ) -> Tensor:
+        """Inference: append each list of tokens to its cache.
+
+        Returns each one's last row, or as many of its last rows as `wanted` says.
+        """
         tokens = [token for addition in additions for token in addition]
         counts = [len(addition) for addition in additions]
         inputs = to_device(self.inputs(tokens), self.device)
         layout = Cached(caches, counts, self.device, inputs.image_marks())
         hidden = self.decoder(self.embed(inputs), layout)  # (T, D)
-        return hidden[[end - 1 for end in accumulate(counts)]]
+        ends = zip(accumulate(counts), wanted or [1] * len(counts))
+        return hidden[[row for end, rows in ends for row in range(end - rows, end)]]
 
     def save_extras(self, folder: Path) -> dict:
         """Write whatever goes with the weights, and return what config.json should hold."""

@@ -19,6 +19,7 @@ event loop and need no locks. The model and the text-to-speech (TTS) run in thre
 import asyncio
 import os
 import re
+import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,7 @@ from generate import Context, fuse
 from model import load
 from support.formats.config import ROOT, InputError, cli, located
 from support.formats.released import model_type
+from support.formats.silero import FRAME_MS, load_silero
 from support.server import completions
 from support.server.engine import Engine, Job, launch
 from support.server.guard import PAGE_HEADERS, Gate, check_key, connect, listen
@@ -50,7 +52,7 @@ from support.server.protocol import (
     offered,
 )
 from support.server.response import BUSY, Request, Response, parse_request
-from support.server.vad import FRAME_MS, AudioBuffer, load_silero
+from support.server.vad import AudioBuffer
 from support.synthesis import spoken, tts
 
 QUICKSTART = "runs/quickstart/model"
@@ -163,6 +165,7 @@ class Draft:
         tools, must_call = offered(settings.tools, settings.tool_choice)
         # The turn is in the prompt as audio, which the model encodes. It needs no transcript.
         self.job.prompt = await fit_prompt(engine, items, settings, self.forgotten)
+        self.job.tools = tools
         # A reply that must call a tool is given its first tokens.
         self.job.tokens = engine.chat.call_prefix(self.job.prompt, tools) if must_call else []
         aloud, start = settings.modality == "audio", 0
@@ -432,7 +435,7 @@ class Pipeline:
         load_silero()
         with located("--voice (espeak:en-us needs no download)"):
             await self.speak("Hello.", Settings())
-        await self.engine.complete(Job([0, 0], max_tokens=2))
+        await self.engine.warm_up()
 
 
 def serving(
@@ -464,6 +467,7 @@ def main(
     temperature: float | None = None,
     context: int = CONTEXT_TOKENS,
     connections: int = 64,
+    cache_gib: float | None = None,
     int8: bool = False,
 ) -> None:
     """Serve a model: a page to talk to, and OpenAI's Realtime, chat and transcription endpoints.
@@ -480,6 +484,8 @@ def main(
         temperature: 0, the default, takes the likeliest token. For Voila, that of the codes.
         context: The most tokens that a conversation keeps, if the model takes as many.
         connections: The most sockets and requests at once.
+        cache_gib: The memory budget for all KV caches, in GiB. By default a quarter of the
+            machine's memory, or half of what the model leaves free on a GPU.
         int8: Round the decoder's weights to 8 bits, which a CPU decodes faster for a few callers.
     """
     key = api_key or os.environ.get("NANOVOICE_API_KEY")
@@ -488,22 +494,26 @@ def main(
         raise InputError("--port is 0 to 65535, and --temperature 0 to 2")
     if context < 64 or connections < 1:
         raise InputError("--context is 64 or more, and --connections 1 or more")
+    if cache_gib is not None and not 0 < cache_gib < 2**20:
+        raise InputError("--cache-gib is a number of GiB above 0")
     if model == QUICKSTART and not Path(model).is_dir():
         raise InputError(f"there is no {model} yet: run `make quickstart`, or name another model")
     factory: SessionFactory
     if model_type(model) == "voila":
         from voila.serve import DuplexFactory
 
-        if int8 or thinking or context != CONTEXT_TOKENS:
-            raise InputError("a Voila model takes no --int8, --thinking or --context")
+        if int8 or thinking or cache_gib or context != CONTEXT_TOKENS:
+            raise InputError("a Voila model takes no --int8, --thinking, --context or --cache-gib")
         factory = DuplexFactory(model, voice, temperature)
     else:
         fused = fuse(load(model), int8)
-        engine = Engine(fused, context, Path(model).name, temperature or 0.0, thinking)
+        engine = Engine(fused, context, Path(model).name, temperature or 0.0, thinking, cache_gib)
         factory = Pipeline(engine, voice or VOICE)
     gate = Gate(key, [name.lower() for name in (host, *names) if name], connections)
 
     async def run() -> None:
+        # There is nothing to save, and a normal exit would wait for the threads' work to end.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, os._exit, 130)
         await factory.warm_up()
         async with serving(factory, gate, host, port) as address:
             url = f"{address}/#key=YOUR_KEY" if key else address

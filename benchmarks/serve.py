@@ -70,8 +70,10 @@ class Cascade(Engine):
         pieces = ([t] if not isinstance(t, Slot) else [] if t.place else self.heard[t.media] for t in job.prompt)
         return [token for piece in pieces for token in piece]
 
-    @torch.inference_mode()
-    def step(self, batch: list[Job]) -> list[int | None]:
+    def begin(self, job: Job) -> None:
+        job.begun = True  # it has its own cache, and reads any prompt in one step
+
+    def step(self, batch: list[Job]) -> list[list[int]]:
         """Take a batch to its end, handing over each token as it comes. Padding goes after the cached prefix."""
         if clips := {t.media for job in batch for t in job.prompt if isinstance(t, Slot)} - self.heard.keys():
             self.transcribe(list(clips))
@@ -88,11 +90,11 @@ class Cascade(Engine):
             output = self.llm(new, mask, positions, self.cache, logits_to_keep=1)
             new, mask = output.logits.argmax(-1), torch.nn.functional.pad(mask, (0, 1), value=True)
             for i in running:
-                self.loop.call_soon_threadsafe(self.accept, batch[i], int(new[i]))
+                self.loop.call_soon_threadsafe(self.accept, batch[i], [int(new[i])])
             fits = mask.shape[1] - width < batch[0].max_tokens
             if not (running := {i for i in running if fits and int(new[i]) not in self.model.tokenizer.stops}):
                 self.cache.batch_select_indices(torch.tensor([longest]))
-                return [None] * len(batch)
+                return [[] for _ in batch]
             self.cached.append(int(new[longest]))
 
 
@@ -159,6 +161,7 @@ async def measure(name: str) -> list[dict]:
         serve.Pipeline(Engine(model, serve.CONTEXT_TOKENS), VOICE, lead_s=np.inf),
         serve.Pipeline(Cascade(model, name), VOICE, lead_s=np.inf, drafts=False),
     ]
+    await sides[0].warm_up()
     for side in sides:
         await waits(side, sounds, Load(2, 1, 0))  # warm up
     for traffic in LOADS:

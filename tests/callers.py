@@ -55,8 +55,8 @@ def tiny_model():
 class Scripted(Engine):
     """The real forward pass and caches, but the reply is `script(prompt)`. In a prompt's text, ~ is a slot."""
 
-    def __init__(self, script, context_tokens=2048):
-        super().__init__(tiny_model(), context_tokens, "tiny")
+    def __init__(self, script, context_tokens=2048, **options):
+        super().__init__(tiny_model(), context_tokens, "tiny", **options)
         self.script, self.prompt_text, self.largest_batch = script, "", 0
 
     def show(self, tokens):
@@ -64,7 +64,8 @@ class Scripted(Engine):
 
     def step(self, batch):
         self.largest_batch = max(self.largest_batch, len(batch))
-        return [None if token is None else self.line(job) for job, token in zip(batch, super().step(batch))]
+        super().step(batch)
+        return [[self.line(job)] for job in batch]
 
     def line(self, job):
         prompt = self.show(job.context.tokens[: len(job.prompt)])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import generate
-from generate import Lockstep, fuse
+from generate import Batch, fuse
 from model import Causal
 from support.layers.attention import Cached, KVCache
 from support.layers.fuse import fits_fp16, int8_product, product
@@ -28,12 +28,13 @@ def test_lockstep_equals_uncached_as_sequences_end_and_room_runs_out(family, dty
     tokens, caches = [torch.randint(100, (a + b,)) for a, b in zip(starts, steps)], [KVCache() for _ in starts]
     prompts = torch.cat([row[:start] for row, start in zip(tokens, starts)]).to(device)
     fast(fast.embed(prompts), Cached(caches, starts, device))
-    batch, found = Lockstep(fast, caches), [[] for _ in starts]
+    batch, found = Batch(SimpleNamespace(decoder=fast)), [[] for _ in starts]
     for step in range(max(steps)):
-        new = {i: int(row[start + step]) for i, (row, start) in enumerate(zip(tokens, starts)) if step < steps[i]}
-        for i, logits in zip(new, batch.step(new)):
+        running = [i for i in range(len(starts)) if step < steps[i]]
+        new = [[int(tokens[i][starts[i] + step])] for i in running]
+        for i, logits in zip(running, batch.forward([caches[i] for i in running], new, [1] * len(new))):
             found[i].append(logits.to("cpu", copy=True))
-    assert bool(batch.graph) == (device == "cuda" and family != "gemma4")
+    assert bool(batch.lockstep.graph) == (device == "cuda" and family != "gemma4")
     for row, start, logits in zip(tokens, starts, found):
         view = Causal(torch.arange(len(row)))
         expected = plain.logits(plain(plain.embed(row), view))[start:]

@@ -6,11 +6,15 @@ import io
 import json
 import os
 import re
+import signal
 import socket
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import aiohttp
 import backbones
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -32,11 +36,12 @@ from callers import (
     user_text,
     words,
 )
+from conftest import ROOT
 from PIL import Image
 
 import serve
 from generate import generate
-from model import assemble
+from model import assemble, save
 from serve import Draft, Gate, Pipeline, Session, serving
 from support.formats.config import InputError
 from support.formats.conversation import parse
@@ -165,6 +170,45 @@ async def test_transcriptions_and_models():
             await transcribe(model="any", file=("a.wav", b"junk"))
 
 
+@pytest.mark.parametrize("level", [0, 1e-4, 0.1])
+@asynchronous
+async def test_silence_and_hiss_are_transcribed_as_nothing(level):
+    soundfile.write(file := io.BytesIO(), np.random.default_rng(0).normal(0, level, 48_000), 16_000, format="WAV")
+    async with sdk(scripted()) as client:
+        assert (await client.audio.transcriptions.create(model="any", file=("a.wav", file.getvalue()))).text == ""
+
+
+@asynchronous
+async def test_a_request_past_the_memory_budget_gets_503():
+    pipeline = scripted()
+    pipeline.engine.budget.tokens = 0
+    async with plain(pipeline) as client, client.post("/v1/chat/completions", json={"messages": HELLO}) as response:
+        assert response.status == 503 and (await response.json())["error"]["code"] == "server_overloaded"
+
+
+STUCK_SERVER = """
+import sys, threading, serve
+warm_up = serve.Engine.warm_up
+async def get_stuck(engine):
+    await warm_up(engine)
+    engine.thread.submit(threading.Event().wait)
+serve.Engine.warm_up = get_stuck
+serve.main(sys.argv[1], port=0, voice="espeak:en-us")
+"""
+
+
+def test_ctrl_c_ends_the_server_even_if_the_model_never_returns(tmp_path):
+    save(tiny_model(), tmp_path / "model")
+    command = [sys.executable, "-c", STUCK_SERVER, tmp_path / "model"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert "Ctrl-C" in server.stdout.readline()
+            server.send_signal(signal.SIGINT)
+            assert server.wait(60) == 130
+        finally:
+            server.kill()
+
+
 @asynchronous
 async def test_chat_refuses_what_it_cannot_do_and_opens_nothing_that_it_is_told_of(tmp_path, monkeypatch):
     monkeypatch.setattr(completions, "MAX_AUDIO_SECONDS", 3)
@@ -239,7 +283,7 @@ async def test_size_and_connections_are_limited(monkeypatch):
 @pytest.mark.parametrize("streams", [True, False])
 @asynchronous
 async def test_a_chat_client_that_leaves_stops_its_job(streams):
-    pipeline = scripted("a" * 1900)
+    pipeline = scripted(" ".join(map(str, range(480))))
     async with plain(pipeline) as client:
 
         async def ask():

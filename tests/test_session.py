@@ -24,7 +24,7 @@ from callers import (
 )
 
 import serve
-from support.server import engine, history
+from support.server import history, pieces
 from support.server.protocol import FORMATS, PCM
 
 TEXT = {"output_modalities": ["text"]}
@@ -87,8 +87,8 @@ async def test_the_answer_is_made_during_the_pause_and_nothing_is_sent_until_it_
 
 @asynchronous
 async def test_the_history_is_prefilled_while_the_caller_speaks_and_no_token_is_sampled(monkeypatch):
-    monkeypatch.setattr(engine, "PREFILL_TOKENS", 7)
-    monkeypatch.setattr(engine, "sample", None)
+    monkeypatch.setitem(pieces.PIECE_ROWS, "cpu", 7)
+    monkeypatch.setattr("generate.sample", None)
     caller = Caller(scripted())
     await caller.set(instructions="Be brief.")
     await caller.play(speech()[:24_000])

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries (T, H, C), keys and values (T, G, C) -> (T, H, C)
 BLOCK = 128
+CACHE_PAGE = 128  # tokens. A cache grows by pages, so that it never holds much more than it uses.
 KEPT_KEYS = 4096  # a block that sees more keys computes its weights again for the backward pass
 
 
@@ -165,6 +166,10 @@ def flex(spec: AttentionSpec, mask: Mask) -> Attend:
     return attend
 
 
+def whole_pages(tokens: int) -> int:
+    return tokens + -tokens % CACHE_PAGE
+
+
 class KVCache:
     """One sequence's keys and values."""
 
@@ -177,16 +182,24 @@ class KVCache:
         self.length = end = start + new.shape[2]
         store = self.layers.get(layer, new)
         if store is new or end > store.shape[2]:
-            store = self.layers[layer] = F.pad(store[:, :, :start], (0, 0, 0, max(end, 2 * start) - start))
+            store = self.layers[layer] = F.pad(store[:, :, :start], (0, 0, 0, whole_pages(end) - start))
         store[:, :, start:end] = new
         return store
 
     def crop(self, length: int) -> None:
         self.length = min(self.length, length)
 
-    def copy(self) -> "KVCache":
+    def move(self, layer: int, store: Tensor) -> None:
+        """Keep a layer in `store` from now on."""
+        store[:, :, : self.length] = self.layers[layer][:, :, : self.length]
+        self.layers[layer] = store
+
+    def copy(self, length: int | None = None) -> "KVCache":
+        """All of it, or its first `length` tokens."""
         twin = KVCache()
-        twin.length, twin.layers = self.length, {layer: store.clone() for layer, store in self.layers.items()}
+        twin.length = self.length if length is None else length
+        capacity = whole_pages(twin.length)
+        twin.layers = {layer: store[:, :, :capacity].clone() for layer, store in self.layers.items()}
         return twin
 
 

@@ -46,7 +46,7 @@ def prepare(engine: Engine, body: dict) -> tuple[Job, bool]:
     max_tokens = pick(body, "max_tokens", MAX_REPLY_TOKENS, (1, 2**31))
     max_tokens = pick(body, "max_completion_tokens", max_tokens, (1, 2**31))
     temperature = pick(body, "temperature", engine.temperature, (0.0, 2.0))
-    job = Job(engine.prompt(conversation, thinking), max_tokens=max_tokens)
+    job = Job(engine.prompt(conversation, thinking), max_tokens=max_tokens, tools=conversation.tools)
     job.temperature = round(temperature, 4)  # dividing by 1e-40 would overflow
     job.tokens = engine.chat.call_prefix(job.prompt, conversation.tools) if must_call else []
     return job, bool(conversation.tools)

@@ -83,7 +83,7 @@ class Gate:
         except TimeoutError:
             return failure(408, f"the request did not arrive within {UPLOAD_S} s")
         except Exception as error:
-            status = 400 if isinstance(error, InputError) else 500
+            status = getattr(error, "status", 400) if isinstance(error, InputError) else 500
             return web.json_response({"error": describe_error(error)}, status=status)
         finally:
             self.inside -= 1

@@ -1,38 +1,23 @@
 """The caller's audio buffer, and Silero VAD's probability of speech for every 32 ms of it."""
 
-import functools
-import importlib.util
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import soxr
 
 from support.formats import audio
 from support.formats.audio import RATE, Clip
+from support.formats.silero import FRAME_MS, OVERLAP_MS, Silero
 from support.server.protocol import MAX_AUDIO_SECONDS, Format, Refusal
 
-FRAME_MS, OVERLAP_MS = 32, 4  # Silero reads a frame with the end of the one before
 MIN_COMMIT_MS = 100
-
-
-@functools.cache
-def load_silero() -> onnxruntime.InferenceSession:
-    # Importing the package would set torch to one thread, so only its file is used.
-    spec = importlib.util.find_spec("silero_vad")
-    if not (spec and spec.origin):
-        raise ModuleNotFoundError("turn detection needs: pip install silero-vad")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(Path(spec.origin).parent / "data" / "silero_vad.onnx", options)
 
 
 class AudioBuffer:
     def __init__(self, format: Format, start_ms: int = 0) -> None:
         self.format, self.buffer = format, bytearray()
         self.start_ms = self.now_ms = start_ms  # now_ms is how far it has been scored
-        self.memory = np.zeros((2, 1, 128), np.float32)  # Silero's recurrent state
+        self.silero = Silero()
         self.overlap = np.zeros(format.rate * OVERLAP_MS // 1000, np.float32)
 
     @property
@@ -58,9 +43,7 @@ class AudioBuffer:
     def score(self, frame: np.ndarray) -> float:
         window, self.overlap = np.concatenate([self.overlap, frame]), frame[-len(self.overlap) :]
         window = soxr.resample(window, self.format.rate, RATE, "QQ")  # rough, but with no delay
-        inputs = {"input": window[None], "state": self.memory, "sr": np.array(RATE)}
-        score, self.memory = load_silero().run(None, inputs)
-        return score.item()
+        return self.silero.score(window)
 
     def samples(self, from_ms: int, to_ms: int) -> np.ndarray:
         first, last = ((ms - self.start_ms) * self.format.bytes_per_ms for ms in (from_ms, to_ms))

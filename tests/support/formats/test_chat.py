@@ -19,6 +19,7 @@ from model import open_model
 from support.formats.chat import Chat, Slot, as_message
 from support.formats.config import InputError
 from support.formats.conversation import parse
+from support.formats.guesses import Guesser
 from support.formats.released import SMALL_DECODER
 from support.formats.tokenizer import CHATML, TOOL_TEMPLATE, Tokenizer, read_tokenizer
 from support.formats.tool_calls import COMPACT, GEMMA, LLAMA, QWEN, write_tools
@@ -262,10 +263,22 @@ def test_a_generated_reply_can_be_learnt_as_it_was_written(chat):
     assert chat.turns(whole) == [turn]
 
 
+def test_once_a_tool_is_named_only_its_values_are_left_to_the_model(chat):
+    call = {"name": "weather", "arguments": {"city": "Oslo"}}
+    whole = conversation([ASKED, {"role": "assistant", "tool_calls": [call]}], TOOLS)
+    [turn] = chat.turns(whole)
+    guesser, reply, unguessed = Guesser(chat, turn.tokens[: turn.supervised[0]], whole.tools), [], []
+    while rest := turn.targets[len(reply) :]:
+        right = generate.common_length(guesser.guess(reply), rest)
+        reply += rest[: right + 1]
+        unguessed += rest[right : right + 1]
+    assert "Oslo" in chat.decode(unguessed) and len(unguessed) <= len("Oslo") + 2 < len(reply) / 3
+
+
 @pytest.mark.parametrize(("written", "expected"), [("Hm.\n</think>\n\nYes.<|im_end|>", "Yes."), ("Hm, wh", "")])
 def test_generate_never_returns_a_thought_that_the_prompt_opened(toy, monkeypatch, written, expected):
     chat = chat_with(toy, "qwen3_thinking_2507")
-    monkeypatch.setattr(generate, "decode", lambda *_: [{0: token} for token in chat.encode(written, []).tokens])
+    monkeypatch.setattr(generate, "decode", lambda *_: [[chat.encode(written, []).tokens]])
     assert generate.reply(chat.model, "Hi") == expected
 
 

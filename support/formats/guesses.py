@@ -1,0 +1,105 @@
+"""What a reply's tokens tell without the model: which are likely to come next, and whether it is stuck in a loop.
+
+Much of a reply is known in advance. A call's syntax and its parameters' names are fixed once the tool is chosen, and a
+reply often copies words from its prompt. Both are found in one way: look for the reply's last few tokens in a known
+text, and guess what follows them there (prompt lookup decoding). The model checks every guess, so a wrong one costs
+only a little time.
+"""
+
+import functools
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+
+from support.formats.chat import Chat, Token
+from support.formats.config import InputError
+from support.formats.conversation import Conversation, parse_call
+from support.formats.tokenizer import Tokenizer
+
+LONGEST_MATCH = 4  # tokens
+SHORTEST_COPY = 2  # one token in common with the prompt is mostly chance
+MAX_TOOLS = 32  # each is written out through the chat template, while other replies wait
+BLANK = "7"  # stands for a value in a sample call. A name that has one only loses a guess.
+
+LOOP_COPIES = 4
+LOOP_TOKENS = 96
+LOOP_TOKENS_WITHOUT_LETTERS = 512  # a long number, a row of zeros or a table's rule repeats with good reason
+
+
+def call_phrases(chat: Chat, tool: dict) -> list[list[int]]:
+    """The tokens of a call to the tool, as the model's template writes it, cut apart where the values go."""
+    function = tool["function"]
+    fields = (function.get("parameters") or {}).get("properties")
+    arguments = {}
+    for name, schema in fields.items() if isinstance(fields, dict) else ():
+        is_text = isinstance(schema, dict) and schema.get("type") == "string"
+        arguments[name] = BLANK if is_text else int(BLANK)
+    call = parse_call({"name": function["name"], "arguments": arguments}, "sample")
+    messages = [{"role": "user", "content": []}, {"role": "assistant", "content": [], "tool_calls": [call]}]
+    [turn] = chat.turns(Conversation(messages, [tool]))
+    runs = groupby(turn.targets, lambda token: BLANK in chat.decode([token]))
+    return [list(run) for is_value, run in runs if not is_value]
+
+
+def matches(text: list, ending: list) -> list[tuple[int, int]]:
+    """For each place in `text` that follows the ending's last token: how much of the ending matches, and the place."""
+    found = []
+    for place in [i for i, token in enumerate(text[:-1], 1) if token == ending[-1]]:
+        length = 1
+        while length < min(len(ending), place) and text[place - length - 1] == ending[-length - 1]:
+            length += 1
+        found.append((length, place))
+    return found
+
+
+@dataclass
+class Guesser:
+    chat: Chat
+    prompt: list[Token]
+    tools: list[dict]
+
+    @functools.cached_property
+    def phrases(self) -> list[list]:
+        """The fixed stretches of each tool's call. The first follows the prompt, since a reply may open with it."""
+        phrases: list[list] = []
+        for tool in self.tools[:MAX_TOOLS]:
+            with suppress(InputError):  # a template that cannot write the call leaves nothing to guess
+                opening, *rest = call_phrases(self.chat, tool)
+                phrases += [[*self.prompt[-LONGEST_MATCH:], *opening], *rest]
+        return phrases
+
+    def guess(self, reply: list[int]) -> list[int]:
+        """The likely next tokens, or none. The longest match wins, and a call's syntax wins a tie."""
+        sequence = [*self.prompt, *reply]
+        ending = sequence[-LONGEST_MATCH:]
+        copied, place = max(matches(sequence, ending), default=(0, 0))  # of equal matches, the latest
+        options = [(length, phrase[at:]) for phrase in self.phrases for length, at in matches(phrase, ending)]
+        fixed = max((length for length, _ in options), default=0)
+        if copied >= SHORTEST_COPY and copied > fixed:
+            following = sequence[place : place + 2 * copied]  # a longer match earns a longer guess
+        else:  # only as far as all the tools that match agree
+            following = list(os.path.commonprefix([rest for length, rest in options if length == fixed]))
+        return list(takewhile(lambda token: isinstance(token, int), following))  # type: ignore[arg-type]
+
+
+def run_length(tokens: list[int], period: int) -> int:
+    """How many of the last tokens are copies of one stretch of `period` tokens."""
+    start = len(tokens) - period
+    while start > 0 and tokens[start - 1] == tokens[start - 1 + period]:
+        start -= 1
+    return len(tokens) - start
+
+
+def loops(tokenizer: Tokenizer, prompt: list[Token], reply: list[int]) -> bool:
+    """Whether the reply ends in a long run of exact copies of one stretch. A list's items differ, so it is no loop."""
+    for period in range(1, len(reply) // LOOP_COPIES + 1):
+        length = run_length(reply, period)
+        if length >= max(LOOP_TOKENS, LOOP_COPIES * period):
+            has_letters = any(character.isalpha() for character in tokenizer.decode(reply[-period:]))
+            if not has_letters and length < LOOP_TOKENS_WITHOUT_LETTERS:
+                return False
+            run = reply[-length + period :]  # less its first copy, which may be tokenised in another way
+            starts = [i for i, token in enumerate(prompt) if token == run[0]]
+            return not any(prompt[i : i + len(run)] == run for i in starts)  # a quotation is no loop
+    return False
