@@ -145,8 +145,8 @@ def settle_head(files: Files) -> Files:
     head_name, table_name = "language_model.lm_head.weight", decoder_prefix(config) + "embed_tokens.weight"
     if head_name not in tensors or not DecoderConfig.from_hf(config["text_config"]).tied:
         return files
-    table = tensors.setdefault(table_name, tensors[head_name])  # a tied pair may be stored under either name
-    if table[:].equal(tensors[head_name][:]):
+    tensors.setdefault(table_name, tensors[head_name])  # a tied pair may be stored under either name
+    if tensors[table_name][:].equal(tensors[head_name][:]):
         del tensors[head_name]
         return files
     backbone = config["text_config"]
