@@ -354,8 +354,6 @@ class FusedAttention(Attention):
         projections = list(filter(None, [plain.q_proj, plain.k_proj, plain.v_proj]))
         self.sizes = [projection.out_features for projection in projections]
         self.qkv_proj = FastLinear(projections, int8)
-        biases = [projection.bias for projection in projections if projection.bias is not None]
-        self.qkv_bias = torch.cat(biases) if biases else None
         self.o_proj: Any = FastLinear([plain.o_proj], int8)
         # With no norm in between, the queries and the keys can also be rotated as one tensor.
         self.rotates_once = isinstance(plain.q_norm, nn.Identity) and fp32_on_x86(
@@ -363,8 +361,7 @@ class FusedAttention(Attention):
         )
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        qkv = self.qkv_proj(x) if self.qkv_bias is None else self.qkv_proj(x) + self.qkv_bias
-        parts = qkv.split_with_sizes(self.sizes, 1)
+        parts = self.qkv_proj(x).split_with_sizes(self.sizes, 1)
         return parts[0], parts[1], parts[-1]  # with no v_proj, the keys are the values
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:

@@ -99,9 +99,11 @@ class FastLinear(nn.Module):
         weights = [layer.weight for layer in layers]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.product = int8_product(weight) if int8 else product(weight)
+        biases = [layer.bias for layer in layers if getattr(layer, "bias", None) is not None]
+        self.bias = torch.cat(biases) if biases else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x)
+        return self.product(x) if self.bias is None else self.product(x) + self.bias
 
 
 class FusedMLP(nn.Module):
