@@ -32,13 +32,14 @@ from aiohttp import web
 
 from generate import Context, fuse
 from model import load
-from support.formats.config import ROOT, InputError, cli, located
+from support.formats.config import InputError, cli, located
 from support.formats.released import model_type
 from support.formats.silero import FRAME_MS, load_silero
 from support.server import completions
 from support.server.engine import Engine, Job, launch
-from support.server.guard import PAGE_HEADERS, Gate, check_key, connect, listen
+from support.server.guard import Gate, check_key, connect, listen
 from support.server.history import History, Item, as_chat, fit_prompt, spoken_item
+from support.server.page import find_app, page_for
 from support.server.protocol import (
     MAX_AUDIO_SECONDS,
     BaseSession,
@@ -421,8 +422,10 @@ class Pipeline:
         return await asyncio.get_running_loop().run_in_executor(self.pool, synthesise)
 
     def describe(self) -> dict:
-        hints = {key: self.engine.model.config.get(key, []) for key in ("tools", "examples")}
-        return {"id": self.engine.name} | hints
+        config = self.engine.model.config
+        tools = config.get("tools", [])
+        hints, _ = find_app(tools)
+        return {"id": self.engine.name, "tools": tools, "examples": config.get("examples", hints)}
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -444,7 +447,7 @@ def serving(
     """`async with serving(...) as address` serves while the block lasts."""
 
     async def page(request: web.Request) -> web.StreamResponse:
-        return web.FileResponse(ROOT / "support/server/index.html", headers=PAGE_HEADERS)
+        return page_for(factory.describe()["tools"])
 
     async def models(request: web.Request) -> web.StreamResponse:
         model = {"object": "model", "created": int(time.time()), "owned_by": "nanovoice"}

@@ -21,8 +21,6 @@ from support.server.protocol import Refusal, SessionFactory, describe_error
 
 MAX_MESSAGE_BYTES, MAX_QUEUED_BYTES = 16 * 2**20, 4 * 2**20
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot put a header on a WebSocket, so its key comes as this
-PAGE_POLICY = "default-src 'self' 'unsafe-inline' blob: data:; frame-ancestors 'none'"
-PAGE_HEADERS = {"Content-Security-Policy": PAGE_POLICY}
 
 
 def check_key(key: str | None, host: str) -> None:
