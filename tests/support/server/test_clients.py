@@ -1,15 +1,38 @@
-"""Other people's voice clients. They pin their own dependencies, so they live in a venv that CLIENTS_PYTHON names."""
+"""The client in the docs, and other people's. Those pin their dependencies, so CLIENTS_PYTHON names a venv of theirs."""
 
 import asyncio
 import json
 import os
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from callers import asynchronous, butler, scripted, silence, speech
+import soundfile
+from callers import CALL, TIMER, asynchronous, butler, scripted, silence, speech, tiny_model
+from conftest import ROOT
 
 from serve import Gate, serving
+from support.server.protocol import PCM
+
+
+@asynchronous
+async def test_the_client_in_the_docs_runs_its_own_functions_and_reports_their_failures(tmp_path, monkeypatch):
+    [code] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/server.md").read_text())
+    (script := tmp_path / "client.py").write_text(code)
+    soundfile.write(clip := tmp_path / "request.wav", PCM.decode(speech()), PCM.rate)
+    monkeypatch.setitem(tiny_model().config, "tools", [{"type": "function", "function": TIMER}])
+    monkeypatch.setenv("NANOVOICE_API_KEY", "secret")
+    calls = CALL + '<call>timer{"minutes": 0}<call>oven{}'
+    assistant = scripted(lambda prompt: "Timer set." if "<|im_start|>tool" in prompt else calls)
+    async with serving(assistant, Gate("secret")) as address:
+        command = [sys.executable, script, address, clip]
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.startswith("[a timer of 5 minutes starts]\n") and done.stdout.endswith("\nTimer set.\n")
+    read = r"timer\(minutes.*~.*\bok\b.*error: minutes must be above 0.*error: there is no function oven"
+    assert re.search(read, assistant.engine.prompt_text, re.DOTALL)
 
 
 @pytest.mark.skipif("CLIENTS_PYTHON" not in os.environ, reason="needs CLIENTS_PYTHON: see docs/server.md")
