@@ -258,7 +258,7 @@ def test_another_models_tools_get_no_cards_and_no_made_up_result_and_its_text_is
         connected(page)
         expect(page.locator("[data-tool]")).to_have_count(0)
         page.click("#hints button")
-        expect(page.locator(".user")).to_contain_text("stopped")
+        expect(page.locator(".user")).to_contain_text("the model kept calling")
     expect(page.locator(".call.failed")).to_contain_text(["error: this page cannot run timer"] * 2)
     assert "error: this page cannot run timer, so nothing was done" in server.engine.prompt_text
 
