@@ -1,4 +1,4 @@
-"""The client in the docs, and other people's. Those pin their dependencies, so CLIENTS_PYTHON names a venv of theirs."""
+"""The client in the docs, and other people's. Those pin their dependencies, so CLIENTS_PYTHON names their venv."""
 
 import asyncio
 import json

@@ -231,7 +231,7 @@ def test_a_command_that_speech_overtakes_is_shown_as_cancelled(page, server):
     server.thinking.set()
     answered(page, "Done.")
     expect(page.locator(".call")).to_contain_text(["lights("])
-    expect(page.locator("#timer")).to_have_text("–")
+    assert "ten minutes" not in server.engine.prompt_text
 
 
 def test_a_failed_call_is_shown_and_is_what_the_model_reads(page, server):
