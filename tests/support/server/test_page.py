@@ -297,7 +297,7 @@ def test_a_reply_reaches_the_speakers_and_stops_when_it_is_interrupted(page, ser
     monkeypatch.setitem(tiny_model().config, "tools", [])
     page.add_init_script(TAP)
     # The server sends all of the story at once, so only the page can stop it, and it outlasts the wait for silence.
-    story = "The fox ran on and on through the deep dark wood. " * 8 + "The end."
+    story = "".join(f"The fox ran on and on through the {room}. " for room in home.ROOMS) + "The end."
     visit(page, server, script=lambda prompt: story if prompt.count("<|im_start|>user") == 1 else "")
     write(page, "A story.")
     page.wait_for_function("() => peak() > 0.05")
