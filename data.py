@@ -18,8 +18,8 @@ Shapes: T tokens of a view, N supervised tokens, M of them that are distilled.
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from torch import Tensor
 
 from losses import plain_mixture_loss
 from model import SpeechModel, View, assemble, load
-from support.formats import survey
+from support.formats import loader, survey
 from support.formats.audio import RATE
 from support.formats.chat import Chat, Token, Turn
 from support.formats.config import InputError, cli, located
@@ -39,6 +39,7 @@ from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_DECODER, SMALL_ENCODER, Parts, check_teacher
 from support.formats.sampling import shuffled
 from support.formats.toy import ToyCorpus
+from support.layers.frame_cache import fingerprint
 from support.synthesis.augment import augment_clips
 
 
@@ -220,6 +221,8 @@ def make_pack(model: SpeechModel, sources: list[Source], examples: list[Example]
 # position is a few integers, and a resumed run sees the same examples as an unbroken one.
 
 Draw = tuple[int, int]  # a source, and how many of its examples come before this one
+Row = tuple[int, int]  # a source, and a row of its corpus
+BAD_SHARE = 0.1  # of a source's rows. With more, the fault is in the corpus as a whole.
 
 
 @dataclass
@@ -233,19 +236,37 @@ class Mixture:
     packs_per_step: int = 1
     augment: Callable[[Conversation, np.random.Generator], None] = augment_clips
     max_seconds: float | None = None  # of an example's sound: no more is worth decoding
+    max_bad_rows: int = 0
+    cache_frames: bool = False
 
     def __post_init__(self) -> None:
         self.corpora = [source.open() for source in self.sources]
 
+    def draws(self, shard: int, drawn: list[int]) -> Iterator[Draw]:
+        """A data shard's draws, after it has `drawn` so many from each source."""
+        drawn = list(drawn)
+        weights = [source.weight for source in self.sources]
+        while True:
+            rng = random.Random(f"{self.seed} {shard} {sum(drawn)}")
+            [source] = rng.choices(range(len(weights)), weights)
+            yield source, drawn[source] * self.packs_per_step + shard
+            drawn[source] += 1
+
+    def row(self, source: int, draw: int) -> int:
+        size = len(self.corpora[source])
+        epoch, index = divmod(draw, size)
+        return shuffled(index, size, key=f"{self.seed} {source} {epoch}")
+
     def conversation(self, source: int, draw: int) -> Conversation:
-        corpus = self.corpora[source]
-        epoch, index = divmod(draw, len(corpus))
-        conversation = corpus[shuffled(index, len(corpus), key=f"{self.seed} {source} {epoch}")]
+        conversation = self.corpora[source][self.row(source, draw)]
         with located(conversation.where):  # an error will name the row's file and line
             if self.max_seconds:
                 conversation.read_clips(self.max_seconds, "too long for pack_tokens")
             if self.sources[source].augment:
                 self.augment(conversation, np.random.default_rng([self.seed, source, draw]))
+            elif self.cache_frames:  # these clips will be the same in the next epoch
+                for part in conversation.parts("audio"):
+                    part["clip"].key = fingerprint(part["clip"].waveform)
         return conversation
 
     def example(self, source: int, draw: int) -> Example:
@@ -258,6 +279,24 @@ class Mixture:
                     f"({self.pack_tokens}); shorten or remove it, or start a run with larger packs"
                 )
         return example
+
+    def read(self, draw: Draw) -> tuple[Draw, Example | InputError]:
+        """A worker's job. The error of a bad row is handed over, so that the row can be skipped."""
+        try:
+            return draw, self.example(*draw)
+        except InputError as error:
+            return draw, error
+
+    def too_many(self, bad_rows: dict[Row, str]) -> InputError | None:
+        """The error that stops the run, if the last of these rows is more than it may skip."""
+        by_source: Counter = Counter()
+        for (source, _), cause in bad_rows.items():
+            by_source[source] += 1
+            if by_source.total() > self.max_bad_rows:
+                return InputError(f"{cause} (a run skips max_bad_rows = {self.max_bad_rows} rows)")
+            if by_source[source] > BAD_SHARE * len(self.corpora[source]):
+                return InputError(f"{cause} (over {BAD_SHARE:.0%} of this source's rows are bad)")
+        return None
 
 
 POOL = 96  # examples that a shard holds, to choose among those that share a prefix or fill a gap
@@ -279,19 +318,24 @@ class DataShard:
         self.number = number
         self.drawn: list[int] = list(state["drawn"])  # from each source
         self.pool = {(s, draw): mixture.example(s, draw) for s, draw in state["pool"]}
+        self.bad_rows = {(s, row): cause for s, row, cause in state.get("bad_rows", [])}
+        self.draws = mixture.draws(number, self.drawn)
+        self.examples: Iterator = map(mixture.read, self.draws)
 
     def state(self) -> dict:
-        return {"drawn": list(self.drawn), "pool": list(self.pool)}
+        bad_rows = [(*row, cause) for row, cause in self.bad_rows.items()]
+        return {"drawn": list(self.drawn), "pool": list(self.pool), "bad_rows": bad_rows}
 
     def fill_pool(self) -> None:
-        mixture = self.mixture
-        weights = [source.weight for source in mixture.sources]
         while len(self.pool) < POOL:
-            rng = random.Random(f"{mixture.seed} {self.number} {sum(self.drawn)}")
-            [source] = rng.choices(range(len(weights)), weights)
-            draw = self.drawn[source] * mixture.packs_per_step + self.number
-            self.pool[source, draw] = mixture.example(source, draw)
+            (source, draw), example = next(self.examples)
             self.drawn[source] += 1
+            if isinstance(example, InputError):
+                self.bad_rows[source, self.mixture.row(source, draw)] = str(example)
+                if error := self.mixture.too_many(self.bad_rows):
+                    raise error
+            else:
+                self.pool[source, draw] = example
 
     def next_examples(self) -> list[Example]:
         """A pack's worth: take examples from the pool until none fits."""
@@ -354,28 +398,42 @@ class Batch:
     error: InputError | None = None  # handed over, not raised, so that the run can be saved first
 
 
-def batches(
-    mixture: Mixture, model: SpeechModel, states: dict[str, dict], rank: int, ranks: int
+def make_batches(
+    mixture: Mixture, model: SpeechModel, shards: list[DataShard], size: int, workers: int
 ) -> Iterator[Batch]:
-    """The loader: this rank's batches, each made in a thread while the one before is in use."""
-    numbers = range(rank, mixture.packs_per_step, ranks)
-    shards = [DataShard(mixture, number, states.get(str(number))) for number in numbers]
+    if workers and shards:
+        # A shard's draws do not depend on its packs, so workers can read them ahead of time.
+        streams = loader.map_streams(mixture.read, [shard.draws for shard in shards], workers)
+        for shard, examples in zip(shards, streams):
+            shard.examples = examples
     # Under FSDP every rank must run equally many passes, so empty packs make up the number.
-    empty = [make_pack(model, mixture.sources, [])] * math.ceil(mixture.packs_per_step / ranks)
-
-    def make_batch() -> Batch:
+    empty = [make_pack(model, mixture.sources, [])] * size
+    while True:
         try:
             packs = [make_pack(model, mixture.sources, shard.next_examples()) for shard in shards]
+            batch = Batch(packs + empty[len(packs) :])
         except InputError as error:
-            return Batch(empty, error=error)
-        return Batch(packs + empty[len(packs) :], {str(s.number): s.state() for s in shards})
+            batch = Batch(empty, error=error)
+        batch.shards = {str(shard.number): shard.state() for shard in shards}
+        yield batch
 
-    with ThreadPoolExecutor(1) as thread:
-        batch = make_batch()
-        while True:
-            upcoming = thread.submit(make_batch)
-            yield batch
-            batch = upcoming.result()
+
+def batches(
+    mixture: Mixture,
+    model: SpeechModel,
+    states: dict[str, dict],
+    rank: int,
+    ranks: int,
+    workers: int | None = 0,
+) -> Iterator[Batch]:
+    """The loader: this rank's batches. With `workers`, other processes make the very same ones."""
+    if workers is None:
+        workers = loader.default_workers(model.device)
+    numbers = range(rank, mixture.packs_per_step, ranks)
+    shards = [DataShard(mixture, number, states.get(str(number))) for number in numbers]
+    size = math.ceil(mixture.packs_per_step / ranks)
+    stream = make_batches(mixture, model, shards, size, workers)
+    return loader.in_a_process(stream) if workers else stream
 
 
 @torch.no_grad()

@@ -35,9 +35,11 @@ from support.formats.config import InputError, cli
 from support.formats.conversation import Picture
 from support.formats.released import Parts
 from support.formats.tokenizer import Tokenizer
+from support.layers import ragged
 from support.layers.architecture import DecoderConfig, LayerConfig, check_whisper
 from support.layers.attention import Attend, AttentionSpec, Cached, KVCache, Layout, Packed
-from support.layers.basic import MLP, RMSNorm, convolve, linear, rotate
+from support.layers.basic import MLP, RMSNorm, linear, rotate
+from support.layers.frame_cache import FrameCache
 from support.layers.hardware import hardware, to_device, tune_process
 from support.layers.moe import Experts, Router
 from support.layers.vision import Vision
@@ -54,16 +56,11 @@ class EncoderAttention(nn.Module):
         self.v_proj = nn.Linear(C, C)
         self.out_proj = nn.Linear(C, C)
 
-    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        """(S, C) -> (S, C). A frame sees all of its own chunk, and nothing of the others."""
-
-        def by_chunk(rows: Tensor) -> tuple[Tensor, ...]:
-            heads = rows.view(1, len(x), self.heads, -1).transpose(1, 2)  # (1, H, S, E)
-            return heads.split(lengths, dim=2)
-
-        chunks = zip(by_chunk(self.q_proj(x)), by_chunk(self.k_proj(x)), by_chunk(self.v_proj(x)))
-        mixed = [F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1) for q, k, v in chunks]
-        return self.out_proj(torch.cat(mixed).flatten(1))
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        """(S, C) -> (S, C)."""
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (project(x).view(len(x), self.heads, -1) for project in projections)  # (S, H, E)
+        return self.out_proj(attend(q, k, v).flatten(1))
 
 
 class EncoderLayer(nn.Module):
@@ -75,8 +72,8 @@ class EncoderLayer(nn.Module):
         self.fc1 = nn.Linear(C, inner)
         self.fc2 = nn.Linear(inner, C)
 
-    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        x = x + self.self_attn(self.self_attn_layer_norm(x), lengths)
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.self_attn_layer_norm(x), attend)
         return x + self.fc2(F.gelu(self.fc1(self.final_layer_norm(x))))
 
 
@@ -96,29 +93,36 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(EncoderLayer(*sizes) for _ in range(config["encoder_layers"]))
         self.layer_norm = nn.LayerNorm(C)
 
+    def columns(self, samples: int) -> list[int]:
+        """How many spectrogram columns each 30 s chunk of a waveform has."""
+        total, most = samples // audio.HOP, 2 * self.chunk_frames
+        return [min(most, total - start) for start in range(0, total, most)]
+
     def lengths(self, samples: int) -> list[int]:
-        """How many frames each 30 s chunk of a waveform becomes."""
-        frames = (samples // audio.HOP + 1) // 2  # conv2 halves the spectrogram's columns
-        starts = range(0, frames, self.chunk_frames)
-        return [min(self.chunk_frames, frames - start) for start in starts]
+        """How many frames each chunk becomes: conv2 halves its columns."""
+        return [(columns + 1) // 2 for columns in self.columns(samples)]
 
     def forward(self, waveforms: list[Tensor]) -> list[Tensor]:
-        """One (S, C) for each 30 s chunk of each waveform, in order."""
-        positions = self.embed_positions.weight
-        chunks = []
-        for waveform in waveforms:
-            mel = audio.log_mel(waveform.to(positions.device), self.bands)  # (F, M)
-            for x in mel.to(positions.dtype).split(2 * self.chunk_frames):
-                x = F.gelu(convolve(self.conv1, x))  # (F, C)
-                x = F.gelu(convolve(self.conv2, x))  # (S, C)
-                chunks.append(x + positions[: len(x)])
-        if not chunks:
+        """One (S, C) for each 30 s chunk of each waveform, in order.
+
+        The chunks lie end to end in one tall matrix, and `ragged` keeps them from mixing.
+        """
+        if not waveforms:
             return []
-        lengths = [len(chunk) for chunk in chunks]
-        x = torch.cat(chunks)  # one tall matrix, with no padding
+        positions = self.embed_positions.weight
+        counts = [count for waveform in waveforms for count in self.columns(len(waveform))]
+        columns = torch.tensor(counts, device=positions.device)
+        lengths = (columns + 1) // 2
+
+        x = ragged.log_mel(waveforms, self.bands, positions.device).to(positions.dtype)  # (F, M)
+        x = F.gelu(ragged.convolve(self.conv1, x, columns))  # (F, C)
+        x = F.gelu(ragged.convolve(self.conv2, x, columns))  # (S, C)
+        _, places = ragged.locate(lengths)
+        x = x + positions[places]
+        attend = ragged.attention(lengths)  # a frame sees all of its own chunk, and no other
         for layer in self.layers:
-            x = layer(x, lengths)
-        return list(self.layer_norm(x).split(lengths))
+            x = layer(x, attend)
+        return list(self.layer_norm(x).to(positions.dtype).split(lengths.tolist()))
 
     @torch.no_grad()
     def fit_norm(self, waveforms: list[Tensor]) -> None:
@@ -291,22 +295,30 @@ class Decoder(nn.Module):
 #     clips.rows              0   1   2           which of the projector's rows goes to each place
 
 
-class Media(NamedTuple):
-    """The clips of a sequence, or its images, and where their tokens go."""
+class Clips(NamedTuple):
+    """The clips of a sequence, and where their audio tokens go."""
 
-    data: list[Tensor]  # each clip's waveform, or each image's pixels
+    samples: Tensor  # the waveforms end to end, so that they reach a GPU in one copy
+    sizes: Tensor  # the samples in each
+    keys: Tensor  # the key of each in the frame cache, or 0
     places: Tensor  # (A,)
     rows: Tensor  # (A,); a clip that appears twice is encoded once
 
 
+class Images(NamedTuple):
+    pixels: list[Tensor]
+    places: Tensor
+    rows: Tensor
+
+
 class Inputs(NamedTuple):
     ids: Tensor  # (T,)
-    clips: Media
-    images: Media
+    clips: Clips
+    images: Images
 
     def image_marks(self) -> Tensor | None:
         """(T,): 0 inside an image and -1 outside. In Gemma 4, an image's tokens see one another."""
-        if not self.images.data:
+        if not self.images.pixels:
             return None
         return torch.full_like(self.ids, -1).index_fill(0, self.images.places, 0)
 
@@ -320,23 +332,26 @@ class View(NamedTuple):
     predictors: Tensor  # (N,): for each supervised token, the row that predicts it
 
 
-def find_media(tokens: list[Token], kind: type, read: Callable[[Any], Tensor]) -> Media:
-    """Collect the slots of one `kind`, Clip or Picture."""
-    data, places, rows = [], [], []
+def find_media(tokens: list[Token], kind: type) -> tuple[list, Tensor, Tensor]:
+    """The media of one `kind`, Clip or Picture, and the places and rows of their slots."""
+    places, rows = [], []
     first_row: dict[Clip | Picture, int] = {}
     total_rows = 0
     for position, token in enumerate(tokens):
         if isinstance(token, Slot) and isinstance(token.media, kind):
             if token.media not in first_row:
-                data.append(read(token.media))
                 first_row[token.media] = total_rows
                 total_rows += token.size
             places.append(position)
             rows.append(first_row[token.media] + token.place)
-    return Media(data, torch.tensor(places, dtype=torch.long), torch.tensor(rows, dtype=torch.long))
+    return list(first_row), integers(places), integers(rows)
 
 
-def splice(embeds: Tensor, media: Media, encoded: Tensor) -> Tensor:
+def integers(values: list) -> Tensor:
+    return torch.tensor(values, dtype=torch.long)
+
+
+def splice(embeds: Tensor, media: Clips | Images, encoded: Tensor) -> Tensor:
     """embeds[places] = encoded[rows], but in a copy, for autograd's sake."""
     return embeds.index_put((media.places,), encoded[media.rows].to(embeds.dtype))
 
@@ -355,6 +370,7 @@ class SpeechModel(nn.Module):
             self.projector = self.new_projector()
         if self.sees:
             self.vision = Vision(config["text_config"]).requires_grad_(False)
+        self.frame_cache: FrameCache | None = None  # training may give it one
 
     def new_projector(self) -> Projector:
         config, C, D = self.config, self.encoder.width, self.decoder.config.hidden_size
@@ -385,27 +401,39 @@ class SpeechModel(nn.Module):
         return [Slot(media, place, size) for place in range(size)]
 
     def inputs(self, tokens: list[Token]) -> Inputs:
-        ids = torch.tensor([token if isinstance(token, int) else 0 for token in tokens])
-        clips = find_media(tokens, Clip, self.waveform)
-        images = find_media(tokens, Picture, lambda picture: self.vision.pixels(picture.image))
-        return Inputs(ids, clips, images)
+        ids = integers([token if isinstance(token, int) else 0 for token in tokens])
+
+        clips, places, rows = find_media(tokens, Clip)
+        waveforms = [self.waveform(clip) for clip in clips]
+        samples = torch.cat(waveforms) if clips else torch.empty(0)
+        sizes = integers([len(waveform) for waveform in waveforms])
+        sound = Clips(samples, sizes, integers([clip.key for clip in clips]), places, rows)
+
+        pictures, places, rows = find_media(tokens, Picture)
+        pixels = [self.vision.pixels(picture.image) for picture in pictures]
+        return Inputs(ids, sound, Images(pixels, places, rows))
 
     def targets(self, tokens: list[Token]) -> Tensor:
         """(N,): supervised tokens, in the form that `loss` takes."""
-        return torch.tensor(tokens, dtype=torch.long)
+        return integers(tokens)
 
     # From tensors to hidden rows.
+
+    def frames(self, clips: Clips) -> list[Tensor]:
+        waveforms = list(clips.samples.split(clips.sizes.tolist()))
+        if self.frame_cache:
+            return self.frame_cache.encode(self.encoder, waveforms, clips.keys.tolist())
+        return self.encoder(waveforms)
 
     def embed(self, inputs: Inputs) -> Tensor:
         """(T, D): look up the words, then write the audio tokens over their placeholders."""
         embeds = self.decoder.embed(inputs.ids)
         # In training the projector runs even with no clip, so that it always has a gradient.
-        if inputs.clips.data or (self.hears and torch.is_grad_enabled()):
-            frames = self.encoder(inputs.clips.data)
-            audio_tokens = self.projector(frames)  # (A, D)
+        if len(inputs.clips.sizes) or (self.hears and torch.is_grad_enabled()):
+            audio_tokens = self.projector(self.frames(inputs.clips))  # (A, D)
             embeds = splice(embeds, inputs.clips, audio_tokens)
-        if inputs.images.data:
-            embeds = splice(embeds, inputs.images, self.vision(inputs.images.data))
+        if inputs.images.pixels:
+            embeds = splice(embeds, inputs.images, self.vision(inputs.images.pixels))
         return embeds
 
     def forward(self, view: View) -> Tensor:

@@ -15,11 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def stack(frames: Tensor, k: int) -> Tensor:
-    """(S, C) -> (ceil(S / k), k * C)."""
-    S, C = frames.shape
-    # Pad rather than trim: the leftover frames hold the end of the last word.
-    return F.pad(frames, (0, 0, 0, -S % k)).reshape(-1, k * C)
+def stack(chunks: list[Tensor], k: int) -> Tensor:
+    """Each (S, C) becomes ceil(S / k) rows of the result, (A, k * C)."""
+    C = chunks[0].shape[1]
+    zeros = chunks[0].new_zeros(k, C)
+    pieces = []
+    for frames in chunks:
+        # Pad rather than trim: the leftover frames hold the end of the last word.
+        pieces += [frames, zeros[: -len(frames) % k]]
+    return torch.cat(pieces).view(-1, k * C)
 
 
 class Projector(nn.Module):
@@ -41,9 +45,10 @@ class Projector(nn.Module):
         """Chunks of frames, each (S, C) -> their audio tokens end to end, (A, D)."""
         gain = self.ln_pre.weight
         dtype = gain.dtype  # a norm needs its input in its own dtype, also under autocast
-        stacks = [stack(frames, self.stack_factor) for frames in chunks]
         # With no audio, run on zero rows: every rank must produce the same set of gradients.
-        x = torch.cat(stacks) if stacks else gain.new_zeros(0, len(gain))  # (A, k * C)
+        x = (
+            stack(chunks, self.stack_factor) if chunks else gain.new_zeros(0, len(gain))
+        )  # (A, k * C)
         x = self.ln_pre(x.to(dtype))
         value, gate = self.linear_1(x).chunk(2, dim=-1)
         x = value * F.silu(gate)  # (A, width / 2)

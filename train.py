@@ -19,7 +19,7 @@ Shapes: N supervised rows of a pack, M of them that are distilled, D decoder wid
 """
 
 import math
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
@@ -28,10 +28,12 @@ from torch import Tensor
 from data import Batch, Mixture, Pack, batches
 from losses import mixture_loss, plain_mixture_loss
 from model import Blueprint, SpeechModel
-from support.formats.config import InputError, cli, located
+from support.formats.config import InputError, cli
 from support.formats.weights import local
+from support.layers.frame_cache import FrameCache
 from support.layers.hardware import hardware
 from support.training import checkpoint, metrics, parallel, plan
+from support.training.bad_rows import BadRows
 from support.training.muon import Muon
 from support.training.parallel import Cluster
 from support.training.recipe import Recipe, model_type, read_recipe
@@ -90,6 +92,7 @@ class Student:
         if cluster.group:
             parallel.shard(model, cluster)
         self.model = blueprint.load_weights(model, cluster.device)  # only this rank's slices
+        model.frame_cache = FrameCache(recipe.frame_cache_gib * 2**30, cluster.device.type == "cpu")
         self.optimizers = make_optimizers(model, recipe, cluster.dtype)
         self.objective = plain_mixture_loss if recipe.loss == "plain" else mixture_loss
 
@@ -149,10 +152,12 @@ class Student:
         return self.optimizers[0].param_groups[0]["lr"]
 
 
-def loop(student: Student, lookahead: Lookahead, start: int, out: Path) -> str | None:
+def loop(
+    student: Student, lookahead: Lookahead, bad_rows: BadRows, start: int, out: Path
+) -> str | None:
     """Train from step `start` to the last. If the run must end sooner, returns the reason."""
     model, recipe, cluster = student.model, student.recipe, student.cluster
-    if reason := cluster.stop_reason(lookahead.upcoming.error):
+    if reason := cluster.stop_reason(bad_rows.check(lookahead.upcoming)):
         return reason
     with closing(metrics.Log(out, recipe, model, cluster, start)) as log:
         for step in range(start + 1, recipe.steps + 1):
@@ -168,8 +173,8 @@ def loop(student: Student, lookahead: Lookahead, start: int, out: Path) -> str |
             rate = student.update(step)
             log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
 
-            # A bad row in the next batch, or a signal, on any student. All must stop together.
-            reason = cluster.stop_reason(lookahead.upcoming.error)
+            # One bad row too many, or a signal, on any student. All must stop together.
+            reason = cluster.stop_reason(bad_rows.check(lookahead.upcoming))
             if step < recipe.steps and (reason or step % recipe.save_every == 0):
                 lookahead.drain()
                 error = checkpoint.save(out, model, student.optimizers, cluster, step, batch.shards)
@@ -183,17 +188,14 @@ def loop(student: Student, lookahead: Lookahead, start: int, out: Path) -> str |
 
 def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
     """Fit it to at most 64 of the sources' first clips. Every rank takes the same ones."""
-    clips = []
+    waveforms = []
     for source in range(len(mixture.sources)):
         for draw in range(32):
-            conversation = mixture.conversation(source, draw)
-            clips += [(conversation.where, part["clip"]) for part in conversation.parts("audio")]
-    waveforms = []
-    for where, clip in clips[:: len(clips) // 64 + 1]:
-        with located(where):
-            waveforms.append(model.waveform(clip))
+            with suppress(InputError):  # the loader will meet this bad row too, and count it
+                parts = mixture.conversation(source, draw).parts("audio")
+                waveforms += [model.waveform(part["clip"]) for part in parts]
     if waveforms:
-        model.encoder.fit_norm(waveforms)
+        model.encoder.fit_norm(waveforms[:: len(waveforms) // 64 + 1])
 
 
 def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:
@@ -211,9 +213,10 @@ def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
         fit_encoder_norm(model, mixture)
 
     with cluster.deferring_signals():  # SIGTERM and Ctrl-C let the step end and be saved
-        stream = batches(mixture, model, shards, cluster.student, cluster.students)
+        workers = recipe.loader_workers
+        stream = batches(mixture, model, shards, cluster.student, cluster.students, workers)
         lookahead = Lookahead(teacher, stream)
-        reason = loop(student, lookahead, start, out)
+        reason = loop(student, lookahead, BadRows(mixture, cluster, out), start, out)
         lookahead.close()
         if reason:
             return reason

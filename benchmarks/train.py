@@ -2,8 +2,12 @@
 
 The usual way pads each batch, runs Whisper on 30 s for every clip, and keeps all the logits of both models. The tuned
 peer is handed its encoder's frames, at true length, and batches of similar lengths. Both are handed their tokens
-and sound; ours prepares its own as it goes. Weights are random, at the quickstart's shapes, or on a GPU at those of
-recipes/one-gpu.toml. The floor is the matmuls of our own step, at the rate of a large one.
+and sound; ours prepares its own as it goes. Ours takes the same steps twice: in the first epoch it runs the encoder,
+and afterwards it finds the frames in its cache. Weights are random, at the quickstart's shapes, or on a GPU at those
+of recipes/one-gpu.toml. The floor is the matmuls of our own step, at the rate of a large one.
+
+A few steps hold too few examples for their lengths to even out. So each side's tokens a second, counted as if every
+example stood alone, are divided by the corpus's mean length.
 
 Shapes: B examples, T tokens, S frames, V vocabulary.
 """
@@ -16,7 +20,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,12 +43,12 @@ from support.formats.conversation import Conversation, speech_task
 from support.formats.released import SMALL_DECODER, SMALL_ENCODER, Parts
 from support.layers.hardware import hardware, matmul_flops, now
 from support.training import metrics, parallel
+from support.training.bad_rows import BadRows
 from support.training.plan import part_config
 from support.training.recipe import Recipe
 from teacher import Lookahead, make_teacher
 
 CE, KL = 0.5, 0.5
-CORPUS_ROWS = 1024
 
 
 class Size(NamedTuple):
@@ -52,12 +56,13 @@ class Size(NamedTuple):
     decoder: str | dict
     projector_width: int
     pack_tokens: int
-    steps: int
+    rows: int  # of a corpus: enough that the first epoch lasts for all the steps
+    steps: int  # that are timed, after half as many that are not
 
 
 SIZES = {
-    "cpu": Size(SMALL_ENCODER, SMALL_DECODER, 1024, 1024, 3),
-    "cuda": Size("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B", 4096, 8192, 9),
+    "cpu": Size(SMALL_ENCODER, SMALL_DECODER, 1024, 512, 256, 2),
+    "cuda": Size("openai/whisper-large-v3-turbo", "Qwen/Qwen3-1.7B", 4096, 8192, 2048, 6),
 }
 
 
@@ -68,6 +73,7 @@ class RandomSource(Source):
     system: int = 0
     seconds: float = 0
     reply: int = 0
+    rows: int = 0
 
     def open(self) -> list[Conversation]:
         rng, rows = random.Random(0), []
@@ -76,7 +82,7 @@ class RandomSource(Source):
             return "".join(rng.choices("abcdefgh", k=round(count)))
 
         system = {"role": "system", "content": [{"type": "text", "text": letters(self.system)}]}
-        for i in range(CORPUS_ROWS):
+        for i in range(self.rows):
             seconds = self.seconds * rng.uniform(0.5, 1.5)
             clip = Clip(np.random.default_rng(i).random(round(seconds * RATE), np.float32) - 0.5)
             transcript, reply = letters(3 * seconds), letters(self.reply * rng.uniform(0.5, 1.5))
@@ -91,31 +97,36 @@ CASES = [
 ]
 
 
-def ours(blueprint: Blueprint, recipe: Recipe) -> tuple[float, float]:
-    """Examples a second, and FLOPs for each."""
-    with parallel.join(*hardware(), 0) as cluster, tempfile.TemporaryDirectory() as out:
+def ours(blueprint: Blueprint, recipe: Recipe, timed: int) -> Iterator[tuple[float, float]]:
+    """Tokens and FLOPs a second: in the first epoch, and then with cached frames."""
+    with parallel.join(*hardware(), 0) as cluster:
         student = train.Student(blueprint, recipe, cluster)
-        model = student.model
-        stream = batches(recipe.mixture(model), model, {}, 0, 1)
-        lookahead = Lookahead(make_teacher(blueprint.backbone(), recipe, model, cluster), stream)
-        assert not train.loop(student, lookahead, 0, Path(out))
-        lines = list(metrics.read(Path(out)))[recipe.steps // 3 :]
-    rows = [row for line in lines for row in line["sources"].values()]
-    counts = [[row[key] for key in metrics.COLUMNS[:5]] for row in rows]
-    examples, tokens, packed, supervised, seconds = np.sum(counts, 0).tolist()
-    config, length = model.decoder.config, tokens / examples
-    student_flops = metrics.forward_flops(config, packed, supervised, length)
-    # A second of speech is 6.25 tokens in the audio view, and 3 in the teacher's.
-    teacher_flops = metrics.forward_flops(config, packed - 3.25 * seconds, supervised, length)
-    encoder_flops = 2 * 50 * seconds * sum(p.numel() for p in model.encoder.layers.parameters())
-    flops = metrics.passes(recipe) * student_flops + teacher_flops + encoder_flops
-    return examples / sum(line["seconds"] for line in lines), flops / examples
+        model, mixture = student.model, recipe.mixture(student.model)
+        teacher = make_teacher(blueprint.backbone(), recipe, model, cluster)
+        for encodes in True, False:
+            with tempfile.TemporaryDirectory() as folder:
+                out = Path(folder)
+                lookahead = Lookahead(teacher, batches(mixture, model, {}, 0, 1, recipe.loader_workers))
+                assert not train.loop(student, lookahead, BadRows(mixture, cluster, out), 0, out)
+                lines = list(metrics.read(out))[-timed:]
+            rows = [row for line in lines for row in line["sources"].values()]
+            counts = [[row[key] for key in metrics.COLUMNS[:5]] for row in rows]
+            examples, tokens, packed, supervised, seconds = np.sum(counts, 0).tolist()
+            config, length = model.decoder.config, tokens / examples
+            student_flops = metrics.forward_flops(config, packed, supervised, length)
+            # A second of speech is 6.25 tokens in the audio view, and 3 in the teacher's.
+            teacher_flops = metrics.forward_flops(config, packed - 3.25 * seconds, supervised, length)
+            encoder_flops = 2 * 50 * seconds * sum(p.numel() for p in model.encoder.layers.parameters())
+            flops = metrics.passes(recipe) * student_flops + teacher_flops + encodes * encoder_flops
+            elapsed = sum(line["seconds"] for line in lines)
+            yield tokens / elapsed, flops / elapsed
 
 
 class Peer:
     def __init__(self, blueprint: Blueprint, recipe: Recipe) -> None:
         self.device, self.dtype = hardware()
         self.reference: SpeechModel = blueprint.build(self.device, self.dtype)
+        self.chat = Chat(self.reference)
         text = transformers.AutoConfig.for_model(**blueprint.config["text_config"])
         sound = transformers.WhisperConfig(**blueprint.config["audio_config"])
         with torch.device(self.device):
@@ -161,26 +172,28 @@ class Peer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def length(self, row: Conversation) -> int:
+        return len(self.chat.turns(row)[0].tokens) - 1  # the last token is never read
+
     def prepare(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> Iterator:
-        chat = Chat(self.reference)
         if tuned:  # evenly spaced stretches of the sorted corpus
-            rows = sorted(rows, key=lambda row: len(chat.turns(row)[0].tokens))
+            rows = sorted(rows, key=self.length)
         for i in range(steps):
             batch = rows[(2 * i + 1) * (len(rows) - size) // (2 * steps) :][:size]
-            heard = [chat.turns(row)[0] for row in batch]
-            read = [chat.turns(row, True)[0] for row in batch]
+            heard = [self.chat.turns(row)[0] for row in batch]
+            read = [self.chat.turns(row, True)[0] for row in batch]
             waveforms = [self.reference.waveform(row.parts("audio")[0]["clip"]) for row in batch]
             yield heard, read, waveforms, self.reference.encoder(waveforms) if tuned else None
 
     def rate(self, rows: list[Conversation], size: int, steps: int, tuned: bool) -> float:
-        """With batches of half the size, if these do not fit."""
+        """Tokens a second. With batches of half the size, if these do not fit."""
         prepared, laps = list(self.prepare(rows, size, steps, tuned)), []
         with suppress(torch.OutOfMemoryError):
-            for batch in prepared[: 1 + steps // 3] + prepared:
+            for batch in prepared[: steps // 2] + prepared:
                 start = now()
                 self.step(*batch)
                 laps.append(now() - start)
-            return size / statistics.mean(laps[-steps:])
+            return sum(len(turn.tokens) - 1 for heard, *_ in prepared for turn in heard) / sum(laps[-steps:])
         self.optimizer.zero_grad()
         return self.rate(rows, size // 2, steps, tuned)
 
@@ -188,23 +201,25 @@ class Peer:
 def run() -> list[dict[str, Any]]:
     device, dtype = hardware()
     peak, rows = matmul_flops(device, dtype), []
-    encoder, decoder, projector_width, pack_tokens, steps = SIZES[device.type]
+    encoder, decoder, projector_width, pack_tokens, corpus_rows, steps = SIZES[device.type]
     parts = Parts(None, part_config(encoder), part_config(decoder), projector_width)
     blueprint = assemble(parts, 0)
     for stage in 1, 2:
-        for source in CASES:
+        for source in (replace(source, rows=corpus_rows) for source in CASES):
             case = f"stage {stage}, {source.name}"
             print(f"timing {case}", file=sys.stderr)
             trained = ["projector", "decoder"][:stage]
-            recipe = Recipe(parts, [source], steps + 1, 1e-5, trained, pack_tokens=pack_tokens)
-            rate, flops = ours(blueprint, recipe)
+            recipe = Recipe(parts, [source], steps + steps // 2, 1e-5, trained, pack_tokens=pack_tokens)
+            epochs = list(ours(blueprint, recipe, steps))
             peer, corpus = Peer(blueprint, recipe), source.open()
+            length = statistics.mean(peer.length(row) for row in corpus)
             size = pack_tokens // 128  # so that its steps have about as many tokens as ours
-            usual = peer.rate(corpus, size, steps - 1, tuned=False)
+            usual = peer.rate(corpus, size, steps, tuned=False)
             tuned = peer.rate(corpus, size, steps, tuned=True)
             del peer
             gc.collect()
-            for name, other in ("the usual way", usual), ("tuned", tuned), ("floor", peak / flops):
-                row = result(case, name, rate / other, headline=name == "the usual way")
-                rows.append(row | {"examples_per_s": rate, "peer_examples_per_s": other})
+            for label, (rate, flops) in zip([f"{case}, first epoch", case], epochs):
+                for name, other in ("the usual way", usual), ("tuned", tuned), ("floor", rate * peak / flops):
+                    row = result(label, name, rate / other, headline=name == "the usual way")
+                    rows.append(row | {"examples_per_s": rate / length, "peer_examples_per_s": other / length})
     return rows

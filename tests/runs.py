@@ -55,11 +55,11 @@ def assert_identical(out, other):
     torch.testing.assert_close(tensors(out / "model"), tensors(other / "model"), rtol=0, atol=0)
 
 
-def write_chats(path, count, bad=None):
-    """Short text chats. Line `bad` is not JSON."""
+def write_chats(path, count, bad=()):
+    """Short text chats. The `bad` lines are not JSON."""
     rows = [[("user", f"{i} + 1?"), ("assistant", str(i + 1))] for i in range(count)]
     lines = [json.dumps({"messages": [{"role": role, "content": text} for role, text in row]}) for row in rows]
-    path.write_text("".join("{oops\n" if number == bad else line + "\n" for number, line in enumerate(lines, 1)))
+    path.write_text("".join("{oops\n" if number in bad else line + "\n" for number, line in enumerate(lines, 1)))
     return str(path)
 
 
@@ -67,7 +67,7 @@ def spoil_later(source, recipe):
     """Break a row that the last shard draws a few packs into the run, and return where it is."""
     shards, corpus = recipe.packs_per_step, source.open()
     where = Mixture([source], None, recipe.seed).conversation(0, (POOL + 30) * shards - 1).where
-    write_chats(Path(source.path), len(corpus), bad=int(where.split()[-1]))
+    write_chats(Path(source.path), len(corpus), bad=[int(where.split()[-1])])
     return where
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
+from runs import write_chats
 
 import data
 from data import DataShard, Example, Mixture, Source, Tree, batches, make_example, make_pack
@@ -90,7 +91,10 @@ def test_sources_are_drawn_by_weight_and_packs_are_full(toy):
 def contents(batch):
     """What each pack of a batch holds: its ids, its sound and its targets."""
     packs = [(pack.audio_view.inputs, pack.targets) for pack in batch.packs if len(pack.targets)]
-    return [(x.ids.tolist(), [float(w.sum()) for w in x.clips.data], targets.tolist()) for x, targets in packs]
+    return [
+        (x.ids.tolist(), x.clips.sizes.tolist(), x.clips.samples.numpy().tobytes(), targets.tolist())
+        for x, targets in packs
+    ]
 
 
 def test_the_stream_is_the_same_on_any_number_of_ranks_and_after_a_resume(toy):
@@ -101,6 +105,29 @@ def test_the_stream_is_the_same_on_any_number_of_ranks_and_after_a_resume(toy):
     for expected, a, b in zip(whole[2:], first, second):
         assert len(a.packs) == len(b.packs)
         assert contents(expected) == [contents(a)[0], contents(b)[0], contents(a)[1]]
+
+
+@pytest.mark.parametrize("workers, ranks", [(1, 1), (3, 1), (2, 3)])
+def test_the_stream_is_the_same_with_any_number_of_workers(toy, tmp_path, workers, ranks):
+    spoilt = Source("d", write_chats(tmp_path / "d.jsonl", 50, bad=[7]))
+    mixture = replace(mixture_of(toy, [*SOURCES, spoilt], 200, 3), max_bad_rows=1)
+    first, *expected = islice(batches(mixture, toy, {}, 0, ranks), 4)
+    resumed = islice(batches(mixture, toy, json.loads(json.dumps(first.shards)), 0, ranks, workers), 3)
+    assert [(contents(batch), batch.shards) for batch in resumed] == [(contents(b), b.shards) for b in expected]
+
+
+def test_a_source_with_many_bad_rows_is_not_skipped_for_ever(toy, tmp_path):
+    source = Source("a", write_chats(tmp_path / "a.jsonl", 5, bad=range(6)))
+    batch = next(batches(replace(mixture_of(toy, [source], 64), max_bad_rows=100), toy, {}, 0, 1, workers=1))
+    assert re.search("a.jsonl, line .*over 10% of this source's rows", str(batch.error))
+
+
+def test_only_clips_that_will_come_again_have_a_key_for_the_frame_cache(toy):
+    mixture = replace(mixture_of(toy, SOURCES, 200), cache_frames=True)
+    plain, augmented = ([mixture.conversation(s, i).parts("audio")[0] for i in range(202)] for s in (0, 2))
+    keys = {(part["clip"].key, part["text"]) for part in plain}
+    assert len(keys) == len({key for key, _ in keys}) == len({text for _, text in keys})
+    assert not any(part["clip"].key for part in augmented)
 
 
 def test_an_epoch_shows_each_example_once(toy):

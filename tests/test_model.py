@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from model import assemble, load, save
 from model import main as save_backbone
@@ -24,6 +25,16 @@ WHISPER = "openai/whisper-tiny"
 TINY_ENCODER = dict(
     model_type="whisper", num_mel_bins=80, d_model=16, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=24
 )
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **kwargs or {})
 
 
 def sound(seconds, seed=0):
@@ -66,8 +77,18 @@ def test_a_clip_fills_exactly_its_slots(toy, seconds, tokens):
 
 
 def test_a_clip_gives_the_same_tokens_alone_and_in_a_batch(toy):
-    clips = [Clip(sound(seconds, i) * 10**-i) for i, seconds in enumerate([0.7, 31, 0.05, 2.2])]
+    clips = [Clip(sound(seconds, i) * 10**-i) for i, seconds in enumerate([0.7, 31, 0.05, 2.2, 0.65])]
     torch.testing.assert_close(plainly.hear(toy, clips), torch.cat([plainly.hear(toy, [clip]) for clip in clips]))
+
+
+def test_the_encoder_runs_no_more_operations_for_more_clips(toy):
+    def operations(repeats):
+        waveforms = [torch.from_numpy(sound(seconds)) for seconds in (0.1, 0.11, 0.5)] * repeats
+        with Operations() as seen:
+            toy.projector(toy.encoder(waveforms))
+        return [op for op in seen.ops if not op.is_view]
+
+    assert operations(2) == operations(20)
 
 
 def test_clips_take_their_places_among_the_words(toy):

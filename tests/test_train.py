@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import plainly
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ from runs import (
 
 import train
 from data import DataShard, Source
-from model import Blueprint, assemble, load
+from model import Blueprint, Encoder, assemble, load
 from support.formats.config import InputError
 from support.formats.released import Parts
 from support.formats.toy import beeps
@@ -194,13 +195,55 @@ def test_a_bad_row_in_mid_run_saves_first_and_the_corrected_run_carries_on(tmp_p
     clean = run(recipe, tmp_path / "clean")
     late = spoil_later(sources[0], recipe)
     with pytest.raises(InputError, match=re.escape(late) + r".*\nStep \d+ is saved"):
-        run(recipe, tmp_path / "run")
+        run(replace(recipe, max_bad_rows=0), tmp_path / "run")
     assert checkpoint.saved(tmp_path / "run")[0].name == f"checkpoint-{len(column(tmp_path / 'run'))}"
     write_chats(tmp_path / "sums.jsonl", 500)
     assert_identical(run(recipe, tmp_path / "run"), clean)
     write_chats(tmp_path / "sums.jsonl", 400)
     with pytest.raises(InputError, match="sums.jsonl .500 rows, now 400. has changed since"):
         run(recipe, tmp_path / "run")
+
+
+def test_bad_rows_are_skipped_up_to_a_budget_and_a_resumed_run_counts_the_same(tmp_path):
+    sources = [Source("sums", write_chats(tmp_path / "sums.jsonl", 700, bad=range(1, 700, 20)))]
+    recipe = toy(sources=sources, steps=14, pack_tokens=128, packs_per_step=2, train=["decoder"])
+    whole = run(recipe, tmp_path / "whole")
+    listed = (whole / "bad_rows.txt").read_text().splitlines()
+    assert len(listed) > 8 and all(int(re.search(r"sums.jsonl, line (\d+): ", row)[1]) % 20 == 1 for row in listed)
+
+    # Neither shard is over this budget by itself.
+    tight, out = replace(recipe, max_bad_rows=len(listed) - 2), tmp_path / "run"
+    stopped(tight, out, 1)
+    with pytest.raises(InputError, match=r"sums.jsonl, line \d+: .*max_bad_rows.*\nStep \d+ is saved"):
+        run(tight, out)
+    with pytest.raises(InputError, match="max_bad_rows"):
+        run(tight, out)
+    assert_identical(run(recipe, out), whole)
+    assert (out / "bad_rows.txt").read_text().splitlines() == listed
+
+
+def test_workers_change_nothing_even_when_every_process_is_told_to_stop(whole, tmp_path):
+    def stop_all(*args):
+        for process in psutil.Process().children(recursive=True):
+            if process not in others:
+                process.terminate()
+                told.append(process)
+        signal.raise_signal(signal.SIGTERM)
+
+    others, told = psutil.Process().children(recursive=True), []
+    with after(train.Student, "update", stop_all), pytest.raises(InputError, match="Step 1 is saved"):
+        run(replace(SHORT, loader_workers=2), tmp_path)
+    assert len(told) == 3
+    assert_identical(run(replace(SHORT, loader_workers=1), tmp_path), whole)
+
+
+def test_cached_frames_change_no_loss_and_spare_the_encoder(whole, tmp_path):
+    heard = {0: [], 1: []}
+    for gib, clips in heard.items():
+        with after(Encoder, "forward", lambda encoder, waveforms, clips=clips: clips.extend(waveforms)):
+            run(replace(SHORT, frame_cache_gib=gib), tmp_path / str(gib))
+    assert column(tmp_path / "0") == pytest.approx(column(tmp_path / "1"), abs=1e-5)
+    assert len(heard[1]) < len(heard[0])
 
 
 def test_a_folder_with_other_work_is_left_alone(whole, tmp_path, capsys):

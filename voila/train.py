@@ -78,7 +78,15 @@ class VoilaRecipe(Recipe):
 
     def mixture(self, model: Any) -> Mixture:
         make = partial(make_example, VoilaChat(model))
-        return Mixture(self.sources, make, self.seed, self.pack_tokens, self.packs_per_step, augment_codes)
+        return Mixture(
+            self.sources,
+            make,
+            self.seed,
+            self.pack_tokens,
+            self.packs_per_step,
+            augment_codes,
+            max_bad_rows=self.max_bad_rows,
+        )
 
 
 def make_example(chat: VoilaChat, conversation: Conversation, source: int, distilled: bool) -> Example:

@@ -45,6 +45,7 @@ class Clip:
     duration: float | None = None
     max_seconds: float = MAX_SECONDS  # a small file can unpack to hours, so decoding stops here
     listed_seconds: float = 0.0  # how long a manifest says that the whole file is
+    key: int = 0  # in training, the name under which its frames may be cached
 
     @functools.cached_property
     def waveform(self) -> np.ndarray:
@@ -295,8 +296,18 @@ def mel_filters(bands: int) -> np.ndarray:
 def log_mel(waveform: Tensor, bands: int) -> Tensor:
     """(N,) -> (F, M), with F = N // HOP."""
     window = torch.hann_window(WINDOW, device=waveform.device)
-    power = torch.view_as_real(torch.stft(waveform, WINDOW, HOP, window=window, return_complex=True)).square().sum(-1)
-    with torch.autocast(waveform.device.type, enabled=False):
-        mel = power[:, :-1].T @ torch.from_numpy(mel_filters(bands)).to(waveform.device).T
-    mel = mel.clamp(min=1e-10).log10()
-    return (mel.maximum(mel.max() - 8) + 4) / 4  # keep 80 dB, and scale to about [-1, 1]
+    spectra = torch.stft(waveform, WINDOW, HOP, window=window, return_complex=True)[:, :-1].T
+    mel = log_power(spectra, bands)
+    return scale_to_peak(mel, mel.max())
+
+
+def log_power(spectra: Tensor, bands: int) -> Tensor:
+    """(F, WINDOW / 2 + 1) complex numbers -> (F, M), the logarithm of the power in each band."""
+    power = spectra.real.square() + spectra.imag.square()
+    with torch.autocast(spectra.device.type, enabled=False):
+        mel = power @ torch.from_numpy(mel_filters(bands)).to(spectra.device).T
+    return mel.clamp(min=1e-10).log10()
+
+
+def scale_to_peak(mel: Tensor, peak: Tensor) -> Tensor:
+    return (mel.maximum(peak - 8) + 4) / 4  # keep 80 dB, and scale to about [-1, 1]

@@ -6,6 +6,7 @@ ShareGPT's form, or a clip with its transcript or translation, under whichever n
 
 import base64
 import bisect
+import fnmatch
 import functools
 import glob
 import hashlib
@@ -172,8 +173,12 @@ def open_corpus(path: Path, usual: str = "train") -> Corpus:
 def find_files(path: Path) -> dict[str, Path]:
     """A corpus's files, by their names within it. The folders above it say nothing of its splits."""
     if path.is_dir():
+        everywhere = functools.cache(lambda: list(walk(path)))
         for pattern in LAYOUTS:
-            found = sorted(Path(name) for name in glob.glob(pattern, root_dir=path, recursive=True))
+            if pattern.startswith("**/"):
+                found = sorted(at / name for at, names in everywhere() for name in fnmatch.filter(names, pattern[3:]))
+            else:
+                found = sorted(map(Path, glob.glob(pattern, root_dir=path)))
             if found := [file for file in found if file.stem not in NOT_SPLITS]:
                 found = [file for file in found if not file.name.startswith("covost")] or found  # another task's rows
                 return {file.as_posix(): path / file for file in found}
@@ -184,6 +189,15 @@ def find_files(path: Path) -> dict[str, Path]:
         raise InputError(f"{path} not found")
     folder = os.path.commonpath([file.parent for file in found])
     return {file.relative_to(folder).as_posix(): file for file in found}
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under `root`, with its files' names. Common Voice's clips/ is not listed: it has millions."""
+    for folder, folders, names in os.walk(root, followlinks=True):
+        is_common_voice = not {"validated.tsv", "train.tsv", "dev.tsv", "test.tsv"}.isdisjoint(names)
+        sound = ("clips", "audios") if is_common_voice else ()
+        folders[:] = [name for name in folders if not name.startswith(".") and name not in sound]
+        yield Path(folder).relative_to(root), [name for name in names if not name.startswith(".")]
 
 
 def kind_of(name: str) -> str | None:

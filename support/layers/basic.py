@@ -1,4 +1,4 @@
-"""The small standard parts: a convolution, RMSNorm, rotary positions and a gated MLP.
+"""The small standard parts: RMSNorm, rotary positions and a gated MLP.
 
 Shapes: T tokens, D width, H heads, C channels in a head.
 """
@@ -19,12 +19,6 @@ ACTIVATIONS: dict[str, Activation] = {"silu": F.silu, "gelu_pytorch_tanh": parti
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
-
-
-def convolve(conv: nn.Conv1d, x: Tensor) -> Tensor:
-    """conv(x) with time first, as a matmul: convolution libraries plan afresh for every new length."""
-    windows = F.pad(x, (0, 0, 1, 1)).unfold(0, 3, conv.stride[0])  # (T, channels, 3)
-    return F.linear(windows.flatten(1), conv.weight.flatten(1), conv.bias)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -105,6 +105,7 @@ def student_memory(student: SpeechModel, recipe: Recipe, size: int, students: in
         "working copies": working,
         "activations": size * T * (len(config.layers) * kept + 2 * layer_values(config)),
         "loss": size * logits + 4 * head.numel() * head.requires_grad,
+        "frame cache": recipe.frame_cache_gib * 2**30 * (recipe.caches_frames and student.hears),
     }
 
 

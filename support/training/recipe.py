@@ -19,7 +19,8 @@ from support.formats.conversation import expect, parse_tool
 from support.formats.released import Parts
 
 # These change how the work is done, and not what is learnt, so they may differ when a run resumes.
-FREE = "precision", "activation_checkpointing", "save_every", "tensorboard"
+FREE: tuple[str, ...] = "precision", "activation_checkpointing", "save_every", "tensorboard"
+FREE += "loader_workers", "frame_cache_gib", "max_bad_rows"
 
 
 @dataclass
@@ -47,12 +48,18 @@ class Recipe:
     activation_checkpointing: bool = False
     save_every: int = 100
     tensorboard: bool = False
+    loader_workers: int | None = None  # for each student. By default 0 on a CPU, and up to 8 beside a GPU.
+    frame_cache_gib: float = 2.0  # on each student's device, for the encoder's frames of clips that are not augmented
+    max_bad_rows: int = 100  # that the run skips
 
     def __post_init__(self) -> None:
         positive = "steps learning_rate projector_learning_rate clip_norm pack_tokens packs_per_step save_every"
         for name in positive.split():
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive, not {value}")
+        for name in "loader_workers", "frame_cache_gib", "max_bad_rows":
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise InputError(f"{name} must be 0 or more, not {value}")
         if not (0 <= self.warmup <= 1 and 0 <= self.final_rate <= 1 and self.seed >= 0):
             raise InputError("warmup and final_rate are fractions from 0 to 1, and seed is not negative")
         if self.loss not in ("fused", "plain"):
@@ -78,6 +85,10 @@ class Recipe:
         return not (self.trains_decoder or self.teacher)
 
     @property
+    def caches_frames(self) -> bool:
+        return self.frame_cache_gib > 0 and not all(source.augment for source in self.sources)
+
+    @property
     def teacher_tokens(self) -> int:
         """A GPU pads text views to a multiple of this. They hold only the distilled part of a pack."""
         return math.ceil(self.pack_tokens / 2)
@@ -101,7 +112,16 @@ class Recipe:
         make = partial(make_example, Chat(model), pack_tokens=self.pack_tokens)
         # The encoder makes 50 frames a second. The extra minute is for silence that trimming may take off.
         seconds = min(self.pack_tokens * model.config["stack_factor"] / 50 + 60, MAX_SECONDS)
-        return Mixture(self.sources, make, self.seed, self.pack_tokens, self.packs_per_step, max_seconds=seconds)
+        sizes = self.pack_tokens, self.packs_per_step
+        return Mixture(
+            self.sources,
+            make,
+            self.seed,
+            *sizes,
+            max_seconds=seconds,
+            cache_frames=self.caches_frames,
+            max_bad_rows=self.max_bad_rows,
+        )
 
     def read_tools(self) -> list[dict] | None:
         if not self.tools:

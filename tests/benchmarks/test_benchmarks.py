@@ -104,7 +104,8 @@ def test_every_benchmark_has_a_test():
 
 def test_data(run):
     parts = Parts(**TOY | {"decoder": DECODER})
-    assert run(bench_data, PARTS=parts, CLIPS=2, ROWS=4, MANY_ROWS=8, TIMED_PACKS=1) == {"one GPU's need"}
+    sizes = dict(CLIPS=2, ROWS=4, MANY_ROWS=8, TIMED_PACKS=1, HOST_PACKS=1, HOST_PACK_TOKENS=256, WORKERS=[1])
+    assert run(bench_data, PARTS=parts, **sizes) == {"stage one's need", "stage two's need", "50 ms"}
 
 
 def test_decode(run):
@@ -144,8 +145,8 @@ def test_synth(run):
 
 
 def test_train(run):
-    size = bench_train.Size(TOY["encoder"], DECODER, projector_width=16, pack_tokens=384, steps=2)
-    assert run(bench_train, SIZES={"cpu": size}, CORPUS_ROWS=8) == {"the usual way", "tuned", "floor"}
+    size = bench_train.Size(TOY["encoder"], DECODER, projector_width=16, pack_tokens=384, rows=64, steps=2)
+    assert run(bench_train, SIZES={"cpu": size}) == {"the usual way", "tuned", "floor"}
 
 
 def test_transcribe(run, quickstart_model):

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,16 @@ def test_common_voice_keeps_unbalanced_quotes_and_covost_finds_its_transcripts(t
     assert answers(open_corpus(path, usual="test")) == ["两"] and answers(open_corpus(tmp_path)) == said
     with pytest.raises(InputError, match="no splits"):
         open_corpus(tmp_path / "validated.tsv#test")
+
+
+@pytest.mark.parametrize("folder", ["", "en"])
+def test_common_voices_clips_are_never_listed(tmp_path, monkeypatch, folder):
+    write(tmp_path / "en/train.tsv", "path\tsentence\na.mp3\tone\n")
+    write(tmp_path / "en/clips/a.mp3", "")
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    assert len(open_corpus(tmp_path / folder)) == 1
+    assert listed and not any(path.endswith("clips") for path in listed)
 
 
 def test_calls_in_parquet_do_not_gain_each_others_arguments(tmp_path):

@@ -77,6 +77,9 @@ def recipes(folder):
         "head-only": replace(SHORT, model=untied, train=["decoder.lm_head"], steps=3),
         "no-kl": replace(SHORT, sources=TOY.sources[:2], steps=2),
         "pictures": replace(GEMMA, steps=3, sources=[*GEMMA.sources, Source("pictures", str(pictures), kl=1.0)]),
+        "skipping": replace(
+            SHORT, sources=[Source("sums", write_chats(folder / "spoilt.jsonl", 300, range(1, 300, 15)))]
+        ),
         "epochs": replace(SPARSE, steps=8, sources=[Source("sums", write_chats(folder / "few.jsonl", 7), kl=1.0)]),
     }
 
@@ -139,7 +142,8 @@ def two(folder, recipes, three):
     spoil_later(sums.sources[0], sums)
     jobs = [
         job(GEMMA, here / "damaged"),
-        job(sums, here / "bad-row"),
+        job(replace(sums, max_bad_rows=0), here / "bad-row"),
+        job(replace(recipes["skipping"], loader_workers=1), here / "skipping"),
         job(GEMMA, here / "resumed"),
         job(replace(SHORT, precision="bf16"), here / "bf16-short"),
         job(replace(recipes["stage-one"], precision="bf16"), here / "bf16-stage-one"),
@@ -201,7 +205,7 @@ def test_a_rank_with_only_text_keeps_step_with_one_that_has_audio(alone, two, th
     model = SPARSE.blueprint().on_meta()
     stream = batches(SPARSE.mixture(model), model, {}, 0, 1)
     steps = [next(stream).packs for _ in range(SPARSE.steps)]
-    assert {True, False} in [{bool(pack.audio_view.inputs.clips.data) for pack in packs} for packs in steps]
+    assert {True, False} in [{len(pack.audio_view.inputs.clips.sizes) > 0 for pack in packs} for packs in steps]
     assert any(not len(pack.text_view.predictors) for packs in steps for pack in packs)  # nothing to ask of the teacher
     for out in two / "text-only-rank", three / "2+1-text-only-rank":
         assert_same_run(out, alone("text-only-rank"))
@@ -278,6 +282,11 @@ def test_one_students_bad_row_is_saved_and_reported_by_all(two):
     first, second = errors(two / "bad-row")
     assert first == second and "sums.jsonl, line" in first
     assert checkpoint.saved(two / "bad-row")[0].name == f"checkpoint-{len(column(two / 'bad-row'))}"
+
+
+def test_two_students_with_workers_skip_the_rows_that_one_process_skips(alone, two):
+    assert_same_run(two / "skipping", alone("skipping"))
+    assert (two / "skipping/bad_rows.txt").read_text() == (alone("skipping") / "bad_rows.txt").read_text() != ""
 
 
 def test_a_loss_that_is_not_finite_ends_every_rank_in_order(three):
