@@ -41,7 +41,8 @@ def product(weight: Tensor) -> Product:
         return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, halved)
     bf16_on_cpu = weight.is_cpu and weight.dtype == native_dtype(weight.device) == torch.bfloat16
     if fp32_on_x86(weight) or bf16_on_cpu:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 1)
+        # oneDNN picks a layout for the rows that it expects. In fp32, its layout for 16 is the faster even for 1.
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 1 if bf16_on_cpu else 16)
         return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
     return lambda x: F.linear(x, weight)
 
