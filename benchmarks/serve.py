@@ -7,13 +7,15 @@ first clause are the same for both. It batches whatever is waiting, and keeps it
 
 import asyncio
 import base64
+import io
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
+import soundfile
 import torch
 import transformers
 
@@ -44,7 +46,9 @@ class Load(NamedTuple):
     pause_ms: int = PAUSE_MS
 
 
-LOADS = [Load(1, 10, 0), Load(4, 4, 4), Load(16, 2, 8), Load(1, 6, 0, pause_ms=200)]
+# Each kind of request gets 20 turns or more at the default pause, which is the fewest that have a 95th percentile.
+LOADS = [Load(1, 40, 0), Load(4, 10, 4), Load(16, 3, 8), Load(1, 6, 0, pause_ms=200)]
+LONG_CLIP_S = 299
 
 
 class Cascade(Engine):
@@ -148,6 +152,33 @@ async def waits(pipeline: serve.Pipeline, sounds: dict, traffic: Load) -> dict[s
     return found
 
 
+async def beside_a_long_clip(pipeline: serve.Pipeline, sounds: dict) -> dict:
+    """A short chat request, over and over: alone, and then for as long as another caller's transcription takes."""
+    speech = np.concatenate([waveform for kind in sounds.values() for waveform in kind])
+    soundfile.write(file := io.BytesIO(), np.resize(speech, LONG_CLIP_S * PCM.rate), PCM.rate, format="WAV")
+    form = aiohttp.FormData({"file": io.BytesIO(file.getvalue())})
+    question = {"messages": [{"role": "user", "content": "Hi."}], "max_tokens": 4}
+    async with serve.serving(pipeline, serve.Gate()) as address, aiohttp.ClientSession(address) as http:
+
+        async def post(route: str, **body: Any) -> float:
+            start = time.perf_counter()
+            async with http.post(route, raise_for_status=True, **body) as response:
+                await response.read()
+            return time.perf_counter() - start
+
+        async def ask() -> float:
+            await asyncio.sleep(0.3)
+            return await post("/v1/chat/completions", json=question)
+
+        alone, beside = [await ask() for _ in range(20)], list[float]()
+        long = asyncio.create_task(post("/v1/audio/transcriptions", data=form))
+        while not long.done():
+            beside.append(await ask())
+    row = {"case": f"a short request beside a {LONG_CLIP_S} s clip", "peer": "floor", "headline": False}
+    figures = {"speedup": np.median(alone) / np.median(beside), "turns": len(beside), "clip_s": long.result()}
+    return row | figures | {"worst_ms": round(1000 * max(beside))} | summary(beside) | summary(alone, "peer_")
+
+
 def summary(seconds: list[float], prefix: str = "") -> dict:
     score = 100 * np.clip((4 - np.mean(seconds)) / (4 - 0.25), 0, 1)  # the paper's: 100 at 0.25 s, 0 at 4 s
     figures = {"median_ms": 1000 * np.median(seconds), "p95_ms": 1000 * np.percentile(seconds, 95), "score": score}
@@ -171,7 +202,7 @@ async def measure(name: str) -> list[dict]:
             row |= {"speedup": np.median(peers[kind]) / np.median(ours[kind]), "headline": traffic.pause_ms == PAUSE_MS}
             rows.append(row | {"turns": len(ours[kind])} | summary(ours[kind]) | summary(peers[kind], "peer_"))
     floor = {"peer": "floor", "speedup": PAUSE_MS / rows[0]["median_ms"], "headline": False, "peer_median_ms": PAUSE_MS}
-    return [*rows, {"case": rows[0]["case"]} | floor]
+    return [*rows, {"case": rows[0]["case"]} | floor, await beside_a_long_clip(sides[0], sounds)]
 
 
 def run() -> list[dict]:

@@ -137,7 +137,7 @@ def test_overlap(run):
 
 def test_serve(run, quickstart_model):
     loads = [bench_serve.Load(callers=2, turns=1, period_s=0)]
-    assert run(bench_serve, MODEL=quickstart_model, VOICE=VOICE, LOADS=loads) == {"cascade", "floor"}
+    assert run(bench_serve, MODEL=quickstart_model, VOICE=VOICE, LOADS=loads, LONG_CLIP_S=20) == {"cascade", "floor"}
 
 
 def test_synth(run):
