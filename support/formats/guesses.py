@@ -10,15 +10,16 @@ import functools
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 
-from support.formats.chat import Chat, Token
+from support.formats.chat import Chat, Slot, Token
 from support.formats.config import InputError
 from support.formats.conversation import Conversation, parse_call
 from support.formats.tokenizer import Tokenizer
 
 LONGEST_MATCH = 4  # tokens
 SHORTEST_COPY = 2  # one token in common with the prompt is mostly chance
+SHORT_VALUE = 3  # tokens
 MAX_TOOLS = 32  # each is written out through the chat template, while other replies wait
 BLANK = "7"  # stands for a value in a sample call. A name that has one only loses a guess.
 
@@ -60,27 +61,40 @@ class Guesser:
     tools: list[dict]
 
     @functools.cached_property
-    def phrases(self) -> list[list]:
-        """The fixed stretches of each tool's call. The first follows the prompt, since a reply may open with it."""
-        phrases: list[list] = []
+    def calls(self) -> list[list[list]]:
+        """For each tool, the fixed phrases of its call. The first follows the prompt, as a reply may open with it."""
+        calls = []
         for tool in self.tools[:MAX_TOOLS]:
             with suppress(InputError):  # a template that cannot write the call leaves nothing to guess
                 opening, *rest = call_phrases(self.chat, tool)
-                phrases += [[*self.prompt[-LONGEST_MATCH:], *opening], *rest]
-        return phrases
+                calls.append([[*self.prompt[-LONGEST_MATCH:], *opening], *rest])
+        return calls
 
     def guess(self, reply: list[int]) -> list[int]:
         """The likely next tokens, or none. The longest match wins, and a call's syntax wins a tie."""
-        sequence = [*self.prompt, *reply]
+        sequence: list = [*self.prompt, *reply]
         ending = sequence[-LONGEST_MATCH:]
         copied, place = max(matches(sequence, ending), default=(0, 0))  # of equal matches, the latest
-        options = [(length, phrase[at:]) for phrase in self.phrases for length, at in matches(phrase, ending)]
+        phrases = [phrase for call in self.calls for phrase in call]
+        options = [(length, phrase[at:]) for phrase in phrases for length, at in matches(phrase, ending)]
         fixed = max((length for length, _ in options), default=0)
         if copied >= SHORTEST_COPY and copied > fixed:
             following = sequence[place : place + 2 * copied]  # a longer match earns a longer guess
+        elif fixed <= 1 and (closing := self.after_value(reply)):
+            following = closing
         else:  # only as far as all the tools that match agree
             following = list(os.path.commonprefix([rest for length, rest in options if length == fixed]))
-        return list(takewhile(lambda token: isinstance(token, int), following))  # type: ignore[arg-type]
+        return list(takewhile(lambda token: not isinstance(token, Slot), following))
+
+    def after_value(self, reply: list[int]) -> list:
+        """Most values are short. So a few tokens into one, guess that it has ended."""
+        for written in range(1, SHORT_VALUE + 1):
+            for call in self.calls:
+                for before, after in pairwise(call):
+                    ending = before[-LONGEST_MATCH:]
+                    if reply[:-written][-len(ending) :] == ending:
+                        return after[1:] if reply[-1] == after[0] else after
+        return []
 
 
 def run_length(tokens: list[int], period: int) -> int:
