@@ -118,7 +118,7 @@ def next_logits(
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 32_768}  # a pass stays in a CPU's cache, or fills a GPU
 SPARE_COLUMNS = 128  # steps, after which a batch's caches are laid out again
 STILL_RUNNING = 0.6  # of a batch. With fewer, dropping the finished rows is worth a new layout.
-GUESSED_TOKENS = 16  # in one step. So few rows cost little more than reading the weights does.
+GUESSED_TOKENS = 16  # in one step. With more rows, arithmetic sets the time and nothing is saved.
 
 
 class Lockstep:

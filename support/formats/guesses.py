@@ -18,7 +18,7 @@ from support.formats.conversation import Conversation, parse_call
 from support.formats.tokenizer import Tokenizer
 
 LONGEST_MATCH = 4  # tokens
-SHORTEST_COPY = 2  # one token in common with the prompt is mostly chance
+SHORTEST_COPY = 3  # a shorter match is often chance, and on a CPU a wrong guess costs half a step
 SHORT_VALUE = 3  # tokens
 MAX_TOOLS = 32  # each is written out through the chat template, while other replies wait
 BLANK = "7"  # stands for a value in a sample call. A name that has one only loses a guess.

@@ -264,7 +264,7 @@ def test_a_generated_reply_can_be_learnt_as_it_was_written(chat):
 
 
 def test_once_a_tool_is_named_only_its_values_are_left_to_the_model(chat):
-    call = {"name": "weather", "arguments": {"city": "Rio"}}
+    call = {"name": "weather", "arguments": {"city": "Ulm"}}
     whole = conversation([ASKED, {"role": "assistant", "tool_calls": [call]}], TOOLS)
     [turn] = chat.turns(whole)
     guesser, reply, unguessed = Guesser(chat, turn.tokens[: turn.supervised[0]], whole.tools), [], []
@@ -272,7 +272,7 @@ def test_once_a_tool_is_named_only_its_values_are_left_to_the_model(chat):
         right = generate.common_length(guesser.guess(reply), rest)
         reply += rest[: right + 1]
         unguessed += rest[right : right + 1]
-    assert chat.decode(unguessed).startswith("Rio") and len(unguessed) <= len("Rio") + 1 < len(reply) / 4
+    assert chat.decode(unguessed).startswith("Ulm") and len(unguessed) <= len("Ulm") + 1 < len(reply) / 4
 
 
 @pytest.mark.parametrize(("written", "expected"), [("Hm.\n</think>\n\nYes.<|im_end|>", "Yes."), ("Hm, wh", "")])
