@@ -6,6 +6,7 @@ what the memory can deliver.
 """
 
 import copy
+import logging
 import sys
 import tempfile
 from functools import partial
@@ -83,6 +84,7 @@ def llama_cpp(path: Path, prompts: torch.Tensor) -> Lap:
     """Through llama.cpp's C interface, because its Python class takes one sequence at a time."""
     import llama_cpp as llama
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     B, T = prompts.shape
     settings = llama.llama_context_default_params()
     settings.n_seq_max, settings.n_ctx, settings.n_batch = B, B * (T + 256), B * T
