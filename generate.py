@@ -356,9 +356,8 @@ class FusedAttention(Attention):
         self.qkv_proj = FastLinear(projections, int8)
         self.o_proj: Any = FastLinear([plain.o_proj], int8)
         # With no norm in between, the queries and the keys can also be rotated as one tensor.
-        self.rotates_once = isinstance(plain.q_norm, nn.Identity) and fp32_on_x86(
-            plain.o_proj.weight
-        )
+        unnormed = isinstance(plain.q_norm, nn.Identity)
+        self.rotates_once = unnormed and fp32_on_x86(plain.o_proj.weight)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         parts = self.qkv_proj(x).split_with_sizes(self.sizes, 1)
