@@ -47,6 +47,8 @@ from support.synthesis.augment import augment_clips
 class Source:
     """One of a recipe's [[sources]]."""
 
+    SPLIT = "train"  # what is read of a corpus that has several splits
+
     name: str
     path: str
     weight: float = 1.0  # how often it is drawn
@@ -63,7 +65,7 @@ class Source:
     def open(self) -> Any:
         """A sequence of conversations, each read when it is indexed."""
         is_toy = self.path.startswith("toy:")
-        corpus = ToyCorpus(self.path) if is_toy else open_corpus(Path(self.path))
+        corpus = ToyCorpus(self.path) if is_toy else open_corpus(Path(self.path), self.SPLIT)
         if not len(corpus):
             raise InputError(f"{self.path} has no examples")
         return corpus

@@ -507,7 +507,7 @@ class Blueprint:
 
 
 def open_model(name: str | Path) -> Blueprint:
-    """A saved model or a bare text backbone, by its folder or its Hugging Face name."""
+    """A saved model, a run's checkpoint or a text backbone, by folder or Hugging Face name."""
     return Blueprint(*released.read(name))
 
 
@@ -544,13 +544,18 @@ def load(name: str | Path, precision: str = "auto") -> SpeechModel:
     return open_model(name).build(*hardware(precision))
 
 
-def save(model: SpeechModel, folder: Path | None, tools: list[dict] | None = None) -> None:
+def save(
+    model: SpeechModel,
+    folder: Path | None,
+    tools: list[dict] | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
     """Write a new folder. For a sharded model every rank calls this, and only one with a folder."""
+    tensors = ((name, x.to(dtype or x.dtype)) for name, x in released.named_tensors(model))
     if folder is None:
-        return weights.write(released.named_tensors(model), None)
+        return weights.write(tensors, None)
     with released.new_folder(folder) as scratch:
-        config = model.save_extras(scratch)
-        released.write(scratch, config, released.named_tensors(model), tools)
+        released.write(scratch, model.save_extras(scratch), tensors, tools)
 
 
 def main(model: str, out: Path, /) -> None:

@@ -19,11 +19,14 @@ Shapes: N supervised rows of a pack, M of them that are distilled, D decoder wid
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from tyro.conf import UseAppendAction
 
 from data import Batch, Mixture, Pack, batches
 from losses import mixture_loss, plain_mixture_loss
@@ -37,6 +40,7 @@ from support.training.bad_rows import BadRows
 from support.training.muon import Muon
 from support.training.parallel import Cluster
 from support.training.recipe import Recipe, model_type, read_recipe
+from support.training.validation import Validation
 from teacher import Lookahead, Teacher, make_teacher, run_teacher
 
 
@@ -83,7 +87,11 @@ class Student:
     def __init__(self, blueprint: Blueprint, recipe: Recipe, cluster: Cluster) -> None:
         self.recipe = recipe
         self.cluster = cluster
+        self.blueprint = blueprint
+        self.tools = recipe.read_tools()  # to be saved with the model
+        self.shards: dict[str, dict] = {}  # the data's position after the last batch trained on
         model = blueprint.on_meta()
+        self.validation = Validation(recipe, model, cluster)
         recipe.set_trainable(model, cluster.dtype)  # fp32 if it learns, else this dtype
         if cluster.compiles:
             parallel.compile_layers(model.decoder, recipe.pack_tokens)
@@ -171,14 +179,16 @@ def loop(
                     "learning_rate, with a new --out"
                 )
             rate = student.update(step)
+            student.shards = batch.shards
+            if student.validation.is_due(step):
+                log.validate(partial(student.validation.scores, student.loss, lookahead))
             log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
 
             # One bad row too many, or a signal, on any student. All must stop together.
             reason = cluster.stop_reason(bad_rows.check(lookahead.upcoming))
             if step < recipe.steps and (reason or step % recipe.save_every == 0):
                 lookahead.drain()
-                error = checkpoint.save(out, model, student.optimizers, cluster, step, batch.shards)
-                if error:
+                if error := checkpoint.save(out, student, step):
                     return error
                 if reason:
                     saved = f"Step {step} is saved in {out}"
@@ -187,7 +197,7 @@ def loop(
 
 
 def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
-    """Fit it to at most 64 of the sources' first clips. Every rank takes the same ones."""
+    """Fit it to at most 64 of the sources' first clips."""
     waveforms = []
     for source in range(len(mixture.sources)):
         for draw in range(32):
@@ -201,26 +211,27 @@ def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
 def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:
     """A student rank's whole job: get ready, loop, and save the model. Returns what `loop` does."""
     # The inputs are opened before the weights, which may take minutes to load.
-    tools = recipe.read_tools()
     mixture = recipe.mixture(blueprint.on_meta())
     teacher_blueprint = recipe.teacher_blueprint(blueprint)
 
     student = Student(blueprint, recipe, cluster)
     model = student.model
     teacher = make_teacher(teacher_blueprint, recipe, model, cluster)
-    start, shards = checkpoint.resume(out, model, student.optimizers, cluster)
+    start = checkpoint.resume(out, student)
     if start == 0 and recipe.model.encoder and recipe.model.fit_encoder_norm:
-        fit_encoder_norm(model, mixture)
+        if cluster.rank == 0:
+            fit_encoder_norm(model, mixture)
+        cluster.broadcast(model.encoder.layer_norm)  # two machines' fits could differ by rounding
 
     with cluster.deferring_signals():  # SIGTERM and Ctrl-C let the step end and be saved
-        workers = recipe.loader_workers
+        shards, workers = student.shards, recipe.loader_workers
         stream = batches(mixture, model, shards, cluster.student, cluster.students, workers)
         lookahead = Lookahead(teacher, stream)
         reason = loop(student, lookahead, BadRows(mixture, cluster, out), start, out)
         lookahead.close()
         if reason:
             return reason
-        checkpoint.export(out, model, student.optimizers, cluster, recipe.steps, tools)
+        checkpoint.export(out, student)
     return None
 
 
@@ -249,6 +260,7 @@ def main(
     out: Path | None = None,
     steps: int | None = None,
     teachers: int = 0,
+    set: UseAppendAction[Sequence[list[str]]] = (),
     dry_run: bool = False,
     nodes: int = 1,
     gpus: int = 1,
@@ -260,8 +272,9 @@ def main(
     Args:
         recipe: A TOML file, such as recipes/toy.toml.
         out: The run's folder. The result is OUT/model.
-        steps: The length of the run and of its schedule, in place of the recipe's.
+        steps: The length of the run and of its schedule, in place of the recipe's. More extend it.
         teachers: How many ranks of each node are teachers. With 0, each student runs its own.
+        set: KEY=VALUE, in place of the recipe's: learning_rate=1e-4 sources.chats.kl=1
         dry_run: Only estimate the memory and the time, on the machines that the next flags give.
         nodes: For a dry run: how many nodes.
         gpus: For a dry run: the GPUs of each node, teachers included.
@@ -269,11 +282,12 @@ def main(
         mfu: For a dry run: the share of an H100's peak that each GPU reaches.
     """
     kind: type[Recipe] = Recipe
-    if model_type(recipe) == "voila":
+    overrides = [override for flag in set for override in flag]
+    if model_type(recipe, overrides) == "voila":
         from voila.train import VoilaRecipe
 
         kind = VoilaRecipe
-    settings = read_recipe(recipe, steps, kind)
+    settings = read_recipe(recipe, steps, kind, overrides)
     machines = plan.Machines(nodes, gpus, gpu_gib, mfu)
     if dry_run:
         plan.dry_run(settings, machines, teachers)

@@ -6,6 +6,7 @@ Starting a process costs more than a toy run does, so one launch takes many jobs
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -25,10 +26,12 @@ from data import POOL, Mixture
 from support.formats import weights
 from support.formats.config import InputError, build
 from support.training import checkpoint, metrics
-from support.training.recipe import Recipe, read_recipe
+from support.training.recipe import HeldOut, Recipe, read_recipe
 from voila.train import VoilaRecipe
 
 ROOT = Path(__file__).parents[1]
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+HELD_OUT = [HeldOut("heard", "toy:transcripts", 7), HeldOut("asked", "toy:calls", 6)]
 
 
 def toy(name="toy", **changes):
@@ -53,6 +56,12 @@ def tensors(folder):
 def assert_identical(out, other):
     assert column(out) == column(other)
     torch.testing.assert_close(tensors(out / "model"), tensors(other / "model"), rtol=0, atol=0)
+
+
+def validated(out):
+    """Every validation score of a run, by step, source and kind."""
+    sources = [(line["step"], *source) for line in metrics.read(out) for source in line.get("validation", {}).items()]
+    return {(step, name, kind): score for step, name, scores in sources for kind, score in scores.items()}
 
 
 def write_chats(path, count, bad=()):
@@ -97,6 +106,28 @@ def launch(folder, jobs, *launchers, threads=1):
     finally:
         for node in nodes:
             node.terminate()
+
+
+def kill_and_resume(folder, recipe):
+    """Two students and a teacher on one device. A student is killed in step 4, and a second launch ends the run."""
+    out, shared = folder / "run", {"SHARE_ONE_GPU": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    with patch.dict(os.environ, shared):
+        statuses, output = launch(folder, [job(recipe, out, 1, harm=(1, "step", 4, "kill"))], torchrun(3))
+        assert all(statuses) and Path(f"{out}.harmed").exists(), output[-5000:]
+        timings = column(out, "seconds")[:2]
+        assert [path.name for path in checkpoint.saved(out)] == ["checkpoint-2"]
+        statuses, output = launch(folder, [job(recipe, out, 1)], torchrun(3))
+    assert statuses == [0], output[-5000:]
+    assert column(out, "seconds")[:2] == timings  # it resumed, and did not start again
+    return out
+
+
+def share_one_gpu():
+    """NCCL refuses two ranks with the same host and GPU. So each claims a host of its own, and they talk by socket."""
+    os.environ["LOCAL_RANK"] = "0"
+    os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+    os.environ["NCCL_NET"] = "Socket"
+    os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
 
 
 def reports(out):
@@ -171,11 +202,13 @@ def harming(out, place, moment, harm):
 
 
 def work(recipe, out, teachers, harm, trace):
-    rank, report = int(os.environ.get("RANK", 0)), {"error": None, "calls": []}
+    rank, report = int(os.environ.get("RANK", 0)), {"error": None, "calls": [], "fitted": False}
 
     def weigh(student, *args):
         parameters = list(student.model.decoder.parameters())
         report["share"] = sum(weights.local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
+        report["backend"] = student.cluster.group and dist.get_backend(student.cluster.group)
+        report["norm"] = student.model.encoder.layer_norm.weight.tolist() if student.model.hears else None
 
     def mark(op):
         return lambda *args: report["calls"].append({"op": op})
@@ -183,7 +216,9 @@ def work(recipe, out, teachers, harm, trace):
     with ExitStack() as stack:
         stack.enter_context(patch.object(metrics, "plot"))
         stack.enter_context(patch.object(weights, "SHARD_BYTES", 2**17))
+        stack.enter_context(patch.object(checkpoint, "FILE_BYTES", 2**18))
         stack.enter_context(after(train.Student, "backward", weigh))
+        stack.enter_context(after(train, "fit_encoder_norm", lambda *args: report.update(fitted=True)))
         if harm and harm[0] == rank:
             stack.enter_context(harming(out, *harm[1:]))
         if trace:
@@ -201,6 +236,8 @@ def work(recipe, out, teachers, harm, trace):
 
 if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_bytes())
+    if "SHARE_ONE_GPU" in os.environ:
+        share_one_gpu()
     together = "RANK" in os.environ and len(jobs) > 1
     if together:
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")

@@ -78,7 +78,8 @@ def test_the_loss_falls_and_the_run_reports_itself(whole):
     assert all(wait < seconds for wait, seconds in zip(column(whole, "teacher_wait"), column(whole, "seconds")))
     seen = sum(row["loss_tokens"] for sources in column(whole, "sources") for row in sources.values())
     assert json.loads((whole / "exposure.json").read_bytes())["(all)"]["loss_tokens"] == seen
-    assert (whole / "loss.png").exists() and not checkpoint.saved(whole)
+    assert (whole / "loss.png").exists()
+    assert [path.name for path in checkpoint.saved(whole)] == ["checkpoint-6", "checkpoint-8"]
 
 
 def test_the_schedule_warms_up_and_decays_to_a_tenth():
@@ -159,8 +160,10 @@ def test_resuming_after_kill_9_in_a_step_and_in_a_save_changes_nothing(whole, tm
     assert column(out, "step") == [1, 2, 3]
     # Its first transfer reads step 2, its second writes step 4, and its third step 6.
     assert launch(tmp_path, [job(SHORT, out, harm=(0, "save", 3, "kill"))], threads=threads)[0] == [-signal.SIGKILL]
-    assert checkpoint.saved(out) == [out / "checkpoint-4"] and any((out / ".partial-checkpoint").iterdir())
+    assert checkpoint.saved(out) == [out / "checkpoint-2", out / "checkpoint-4"]
+    assert any(out.glob(".partial-checkpoint-*/*"))
     assert_identical(run(SHORT, out), whole)
+    assert not any(out.glob(".partial-*"))
 
 
 def test_a_resumed_run_keeps_the_encoder_scale_that_it_began_with(whole, tmp_path):
@@ -184,7 +187,7 @@ def test_a_damaged_checkpoint_is_refused_and_the_log_is_kept(tmp_path, damage):
 def test_a_loss_that_is_not_finite_stops_the_run_before_it_reaches_a_checkpoint(tmp_path):
     with pytest.raises(InputError, match="is not finite"):
         run(replace(SHORT, learning_rate=1e30, save_every=1), tmp_path)
-    [folder] = checkpoint.saved(tmp_path)
+    folder = checkpoint.saved(tmp_path)[-1]
     assert all(tensor.isfinite().all() for tensor in tensors(folder).values())
     assert folder.name == f"checkpoint-{len(column(tmp_path))}" and not (tmp_path / "model").exists()
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from runs import column, job, launch, reports, run, torchrun, toy
+from runs import HELD_OUT, column, job, kill_and_resume, launch, reports, run, torchrun, toy, validated
 from voices import noise, toy_recipe
 
 from data import Source
@@ -57,6 +57,16 @@ def test_cuda_follows_the_cpu_through_a_resume(name, stage, sharded, tmp_path):
     assert model.device.type == "cuda"
     chat = Chat(model.cpu())
     assert reply == chat.read(plain_decode(model, chat.prompt(asked), 4), has_tools=False)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-3), ("bf16", 0.08)])
+def test_two_students_and_a_teacher_on_nccl_give_one_process_through_a_kill(precision, tolerance, tmp_path):
+    """test_parallel.py has its twin on gloo. No transcripts are validated, since a bare node has no jiwer."""
+    recipe = toy(steps=6, save_every=2, precision=precision, validation=HELD_OUT[1:], validate_every=3)
+    out, alone = kill_and_resume(tmp_path, recipe), run(recipe, tmp_path / "alone")
+    assert [report["backend"] for report in reports(out)[:2]] == ["nccl", "nccl"]
+    assert column(out) == pytest.approx(column(alone), abs=tolerance)
+    assert validated(alone) and validated(out) == pytest.approx(validated(alone), abs=tolerance)
 
 
 def test_voila_on_cuda_follows_the_cpu_and_takes_a_call(tmp_path):

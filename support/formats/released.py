@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-from support.formats import weights
+from support.formats import inputs, weights
 from support.formats.config import InputError
 from support.formats.tokenizer import AUDIO, Tokenizer, byte_tokenizer, read_tokenizer
 from support.layers.architecture import DecoderConfig
@@ -155,7 +156,7 @@ def settle_head(files: Files) -> Files:
 
 
 def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
-    """A saved model whose model_type is `kind`, or a bare text backbone."""
+    """A saved model or a run's checkpoint whose model_type is `kind`, or a bare text backbone."""
     folder = weights.fetch(name)
     config = weights.read_config(folder)
     if config.get("model_type") != kind:
@@ -167,6 +168,8 @@ def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
         raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
     if config["projector_act"] != "swiglu":
         raise InputError(f"{name}: projector_act {config['projector_act']!r} is not implemented")
+    if contents := config.pop("checkpoint", None):
+        return config, read_tokenizer(folder), read_checkpoint(folder, config, **contents)
     # The layout lets a folder leave out its frozen parts, and name their repositories instead.
     text_id, audio_id = config.pop("text_model_id", None), config.pop("audio_model_id", None)
     tensors = weights.open_tensors(folder)
@@ -175,6 +178,31 @@ def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
         config["text_config"], tensors = backbone_config["text_config"], backbone | tensors
     files = settle_head((config, read_tokenizer(folder), tensors))
     return with_encoder(files, audio_id) if audio_id else files
+
+
+def read_checkpoint(folder: Path, config: dict, parts: dict, files: list[str]) -> dict[str, weights.Stored]:
+    """A checkpoint holds what its run has learnt. That is laid over the parts that the run began with."""
+    for file in files:
+        if not (folder / file).exists():  # or the untrained weights would show through
+            raise InputError(f"{folder / file} is missing")
+    tensors: dict[str, weights.Stored] = {}
+    for key, part in parts.items():
+        name = part["name"]
+        if (os.path.isabs(name) and not os.path.exists(name)) or inputs.model_digest(name) != part["digest"]:
+            cure = "restore it, or give its new place in the checkpoint's config.json"
+            raise InputError(f"{folder} takes its frozen weights from {name}, which has changed or gone; {cure}")
+        if key == "path":
+            tensors |= read(name, config["model_type"])[2]
+        elif key == "decoder":
+            tensors |= {name: x for name, x in read(name)[2].items() if not name.startswith(AUDIO_PARTS)}
+        else:
+            tensors |= open_encoder(weights.fetch(name), "audio_tower.")
+    if (folder / "frozen").exists():
+        tensors |= weights.open_tensors(folder / "frozen")
+    for name, tensor in weights.open_tensors(folder).items():
+        if not name.endswith((".exp_avg", ".exp_avg_sq", ".momentum_buffer")):  # the optimizers' moments
+            tensors[name_of(SimpleNamespace(config=config), name)] = tensor
+    return tensors
 
 
 def read_parts(parts: Parts) -> Files:

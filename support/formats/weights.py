@@ -81,6 +81,8 @@ def download(name: str, files: Sequence[str]) -> Path:
 def read_config(folder: Path) -> dict:
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} holds an adapter, which is not loaded; save PEFT's merge_and_unload() elsewhere")
+    if (folder / "progress.json").exists() and not (folder / "config.json").exists():
+        raise InputError(f"{folder} has no config.json, as in the first release; resume the run, and take its next one")
     try:
         return json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -104,6 +106,20 @@ def tensor_files(folder: Path) -> list[Path]:
     return [folder / name for name in indexed_files(folder)] or sorted(folder.glob("*.safetensors"))
 
 
+class Sliced:
+    """A tensor of a run's checkpoint, of which each student wrote some rows. It is joined when it is read."""
+
+    def __init__(self) -> None:
+        self.slices: dict[int, Stored] = {}  # by their first row
+
+    def get_shape(self) -> list[int]:
+        shapes = [part.get_shape() for part in self.slices.values()]
+        return [sum(shape[0] for shape in shapes), *shapes[0][1:]]
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return torch.cat([self.slices[start][:] for start in sorted(self.slices)])[rows]
+
+
 def open_tensors(folder: Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in tensor_files(folder):
@@ -113,6 +129,11 @@ def open_tensors(folder: Path) -> dict[str, Stored]:
             raise InputError(f"{path} is missing") from None
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error})") from None
+        if sharding := (file.metadata() or {}).get("DCP_SHARDING_INFO"):  # torch.distributed.checkpoint wrote it
+            for name, entry in json.loads(sharding).items():
+                if (part := file.get_slice(name)).get_shape()[0]:
+                    tensors.setdefault(name, Sliced()).slices[entry["saved_offsets"][0]] = part
+            continue
         if doubled := tensors.keys() & file.keys():
             raise InputError(f"{min(doubled)} is both in {path} and in another file; remove the one that is stale")
         tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)

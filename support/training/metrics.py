@@ -4,7 +4,7 @@ Exposure (Apriel Voice, 4.4) is what the model was shown, repeats included, rath
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,7 @@ class Log:
     def __init__(self, out: Path, recipe: Recipe, model: SpeechModel, cluster: Cluster, start: int) -> None:
         self.path, self.recipe, self.config, self.cluster = out / "metrics.jsonl", recipe, model.decoder.config, cluster
         self.board = None
+        self.scores: dict[str, dict] = {}  # on the validation sources, after the step that is logged next
         self.bar = tqdm(
             desc=out.name, total=recipe.steps, initial=start, mininterval=1, smoothing=0.05, disable=cluster.rank > 0
         )
@@ -78,10 +79,17 @@ class Log:
             self.peak = cluster.students * peak_flops(cluster.device, cluster.dtype)
         self.clock = now()
 
+    def validate(self, score: Callable[[], dict[str, dict]]) -> None:
+        """Call `score`, and leave its time out of the step's."""
+        start = now()
+        self.scores = score()
+        self.clock += now() - start
+
     def step(self, step: int, table: Tensor, waited: float, **figures: float) -> None:
         """`table` and `waited` are this student's; the other figures are the whole step's."""
         recipe, cluster = self.recipe, self.cluster
         table, waited = cluster.sum(table), float(cluster.sum(waited)) / cluster.students
+        scores, self.scores = self.scores, {}
         if cluster.rank:
             return
         seconds, self.clock = now() - self.clock, now()
@@ -100,15 +108,28 @@ class Log:
             "mfu": passes(recipe) * flops / seconds / self.peak,
             "fill": total["packed"] / (recipe.pack_tokens * recipe.packs_per_step),
         }
+        line = {"step": step, **figures, "sources": sources} | ({"validation": scores} if scores else {})
         with self.path.open("a") as file:
-            print(json.dumps({"step": step, **figures, "sources": sources}), file=file)
+            print(json.dumps(line), file=file)
         if self.board:
             losses = {f"{k}/{name}": row[k] for name, row in sources.items() for k in ("ce", "kl") if k in row}
+            losses |= {f"validation_{k}/{name}": row[k] for name, row in scores.items() for k in row}
             for name, value in (figures | losses).items():
                 self.board.add_scalar(name, value, step)
         shown = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}, teacher wait {teacher_wait:.2f} s"
         self.bar.set_postfix_str(shown.format(**figures), refresh=False)
         self.bar.update()
+        if scores:
+            self.show(step, scores)
+
+    def show(self, step: int, scores: dict[str, dict]) -> None:
+        """Print the validation scores, and draw the plot so far."""
+        start = now()
+        for name, row in scores.items():
+            figures = ", ".join(f"{kind.upper()} {value:.3f}" for kind, value in row.items())
+            self.bar.write(f"step {step}, validation on {name}: {figures}")
+        plot(list(read(self.path.parent)), self.path.with_name("loss.png"))
+        self.clock += now() - start
 
     def close(self) -> None:
         self.bar.close()
@@ -151,20 +172,32 @@ def exposure(lines: list[dict]) -> dict[str, dict]:
     return totals
 
 
+def curves(lines: list[dict], group: str, kind: str) -> dict[str, np.ndarray]:
+    """The (step, value) points of each of a group's sources. The group is "sources" or "validation"."""
+    points: dict[str, list] = {}
+    for line in lines:
+        for name, row in ({"all": line} if kind == "loss" else line.get(group, {})).items():
+            if kind in row:
+                points.setdefault(name, []).append((line["step"], row[kind]))
+    return {name: np.array(pairs) for name, pairs in points.items()}
+
+
 def plot(lines: list[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 3.4), layout="constrained")
-    for axes, kind in zip(figure.subplots(1, 3), ("loss", "ce", "kl")):
-        curves: dict[str, list] = {}
-        for line in lines:
-            for name, row in ({"all": line} if kind == "loss" else line["sources"]).items():
-                if kind in row:
-                    curves.setdefault(name, []).append((line["step"], row[kind]))
-        for name, points in curves.items():
-            means = [stretch.mean(0) for stretch in np.array_split(np.array(points), min(len(points), 60))]
+    titles = {"loss": "loss", "ce": "CE by source", "kl": "KL by source"}
+    if curves(lines, "validation", "wer"):
+        titles["wer"] = "WER"
+    figure = Figure(figsize=(4 * len(titles), 3.4), layout="constrained")
+    for axes, (kind, title) in zip(figure.subplots(1, len(titles)), titles.items()):
+        for name, points in curves(lines, "sources", kind).items():
+            means = [stretch.mean(0) for stretch in np.array_split(points, min(len(points), 60))]
             axes.plot(*np.transpose(means), label=name)
-        axes.set(title=kind if kind == "loss" else f"{kind.upper()} by source", xlabel="step", ylabel="nats per token")
-        if curves and kind != "loss":
+        if kind != "loss":
+            for name, points in curves(lines, "validation", kind).items():
+                axes.plot(*points.T, "o--", markersize=3, label=f"{name} (validation)")
+        axes.set(title=title, xlabel="step", ylabel="errors per word" if kind == "wer" else "nats per token")
+        if axes.lines and kind != "loss":
             axes.legend(frameon=False)
-    figure.savefig(path, dpi=100)
+    with replacing(path) as scratch:  # someone may be watching it
+        figure.savefig(scratch, dpi=100)

@@ -84,13 +84,19 @@ class Cluster:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def barrier(self) -> None:
-        self.sum(0)
+    def first(self, error: str | None) -> str | None:
+        """Any student's error. They must all hear of it: one that left alone would leave the rest waiting."""
+        return next(filter(None, self.gather(error))) if self.sum(bool(error)) else None
+
+    def broadcast(self, module: torch.nn.Module) -> None:
+        """Give every student the first one's parameters."""
+        if self.group:
+            for parameter in module.parameters():
+                dist.broadcast(parameter.data, src=0, group=self.group)
 
     def stop_reason(self, error: Exception | None) -> str | None:
-        """Any student's reason to stop. They must all hear of it: one that left alone would leave the rest waiting."""
-        reason = str(error) if error else "the run was told to stop" if self.stopping else None
-        return next(filter(None, self.gather(reason))) if self.sum(bool(reason)) else None
+        """Any student's reason to stop."""
+        return self.first(str(error) if error else "the run was told to stop" if self.stopping else None)
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
@@ -119,9 +125,9 @@ def join(device: torch.device, dtype: torch.dtype, teachers: int) -> Iterator[Cl
         yield cluster
         return
     if device.type == "cuda":
-        if per_node > torch.cuda.device_count():
+        if (gpu := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
             raise InputError(f"{per_node} processes need a GPU each, and this node has {torch.cuda.device_count()}")
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(gpu)
     if ours := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
     # Every rank must create every group, in the same order, member or not.

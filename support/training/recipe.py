@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -14,13 +15,28 @@ from model import Blueprint, SpeechModel, assemble, open_model
 from support.formats import released
 from support.formats.audio import MAX_SECONDS
 from support.formats.chat import Chat
-from support.formats.config import InputError, located, read_table, read_toml
+from support.formats.config import InputError, build, located, read_table
 from support.formats.conversation import expect, parse_tool
 from support.formats.released import Parts
+from support.training.overrides import overridden
 
 # These change how the work is done, and not what is learnt, so they may differ when a run resumes.
 FREE: tuple[str, ...] = "precision", "activation_checkpointing", "save_every", "tensorboard"
 FREE += "loader_workers", "frame_cache_gib", "max_bad_rows"
+FREE += "keep_checkpoints", "export_bf16", "validation", "validate_every"
+
+
+@dataclass
+class HeldOut:
+    """One of a recipe's [[validation]] sources."""
+
+    name: str
+    path: str
+    rows: int = 128  # at most
+
+    def __post_init__(self) -> None:
+        if self.rows < 1:
+            raise InputError(f"validation {self.name}: rows must be positive, not {self.rows}")
 
 
 @dataclass
@@ -47,6 +63,10 @@ class Recipe:
     precision: str = "auto"
     activation_checkpointing: bool = False
     save_every: int = 100
+    keep_checkpoints: bool = True  # once the run is finished, so that it can be extended just where it was
+    export_bf16: bool = False  # or else what was trained is saved in fp32
+    validation: list[HeldOut] = field(default_factory=list)
+    validate_every: int = 100
     tensorboard: bool = False
     loader_workers: int | None = None  # for each student. By default 0 on a CPU, and up to 8 beside a GPU.
     frame_cache_gib: float = 2.0  # on each student's device, for the encoder's frames of clips that are not augmented
@@ -54,7 +74,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         positive = "steps learning_rate projector_learning_rate clip_norm pack_tokens packs_per_step save_every"
-        for name in positive.split():
+        for name in *positive.split(), "validate_every":
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive, not {value}")
         for name in "loader_workers", "frame_cache_gib", "max_bad_rows":
@@ -68,6 +88,8 @@ class Recipe:
             raise InputError(f'precision must be "auto", "bf16" or "fp32", not {self.precision!r}')
         if not self.sources or len({source.name for source in self.sources}) < len(self.sources):
             raise InputError("a recipe needs at least one [[sources]], each with its own name")
+        if len({held_out.name for held_out in self.validation}) < len(self.validation):
+            raise InputError("each [[validation]] needs its own name")
         if not self.train or not all(prefix.split(".")[0] in self.TRAINABLE for prefix in self.train):
             raise InputError(f"train must list {', '.join(self.TRAINABLE)} or parts of them, not {self.train}")
 
@@ -148,14 +170,18 @@ class Recipe:
         return {name: value for name, value in asdict(self).items() if name not in FREE}
 
 
-def read_recipe(path: Path, steps: int | None = None, kind: type[Recipe] = Recipe) -> Recipe:
-    recipe = read_toml(kind, path)
+def read_recipe(
+    path: Path, steps: int | None = None, kind: type[Recipe] = Recipe, overrides: Sequence[str] = ()
+) -> Recipe:
+    table = overridden(read_table(path), overrides)
+    with located(f"{path}, with --set" if overrides else str(path)):
+        recipe = build(kind, table)
     return recipe if steps is None else replace(recipe, steps=steps)
 
 
-def model_type(path: Path) -> str | None:
+def model_type(path: Path, overrides: Sequence[str] = ()) -> str | None:
     """The type of the model that a recipe file trains, which decides what keys the file may have."""
-    match read_table(path):
+    match overridden(read_table(path), overrides):
         case {"model": {"voila": _}}:
             return "voila"
         case {"model": {"path": str(saved)}} as table:

@@ -17,9 +17,12 @@ import pytest
 import torch
 from PIL import Image
 from runs import (
+    HELD_OUT,
+    LOOPBACK,
     assert_identical,
     column,
     job,
+    kill_and_resume,
     launch,
     reports,
     run,
@@ -28,6 +31,7 @@ from runs import (
     tensors,
     torchrun,
     toy,
+    validated,
     write_chats,
 )
 
@@ -45,7 +49,7 @@ SPARSE = toy(steps=6, packs_per_step=2, pack_tokens=48, sources=[TOY.sources[0],
 def on_the_cpu_and_loopback():
     with pytest.MonkeyPatch.context() as patcher:
         patcher.setenv("CUDA_VISIBLE_DEVICES", "")
-        patcher.setenv("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo")))
+        patcher.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         patcher.setattr(torch.cuda, "is_available", lambda: False)
         yield
 
@@ -256,6 +260,19 @@ def test_the_export_comes_in_shards_equal_to_one_process_with_its_head_still_tie
     assert decoder.head is decoder.embed_tokens.weight
 
 
+@pytest.mark.parametrize("name", ["toy", "gemma"])
+def test_the_slices_of_three_students_open_as_the_model_that_they_exported(name, three):
+    out = three / f"3-{name}"
+    ours, exported = (load(folder, "fp32").state_dict() for folder in (checkpoint.saved(out)[-1], out / "model"))
+    torch.testing.assert_close(ours, exported, rtol=0, atol=0)
+
+
+def test_only_the_first_student_fits_the_encoders_norm_and_all_get_it(three):
+    first, *others = reports(three / "3-toy")
+    assert first["fitted"] and not any(other["fitted"] for other in others)
+    assert all(other["norm"] == first["norm"] for other in others)
+
+
 def test_resuming_twice_across_epochs_with_a_batch_in_flight_changes_nothing(three):
     assert_identical(three / "twice", three / "2+1-epochs")
 
@@ -281,7 +298,7 @@ def test_a_checkpoint_that_lacks_one_students_file_is_refused_by_all(two):
 def test_one_students_bad_row_is_saved_and_reported_by_all(two):
     first, second = errors(two / "bad-row")
     assert first == second and "sums.jsonl, line" in first
-    assert checkpoint.saved(two / "bad-row")[0].name == f"checkpoint-{len(column(two / 'bad-row'))}"
+    assert checkpoint.saved(two / "bad-row")[-1].name == f"checkpoint-{len(column(two / 'bad-row'))}"
 
 
 def test_two_students_with_workers_skip_the_rows_that_one_process_skips(alone, two):
@@ -379,6 +396,31 @@ def test_teacher_traffic_stays_in_its_node_and_is_hidden_rows(nodes):
     assert sum(map(sum, sent)) == sum(rows) * width
 
 
+def test_validation_is_the_same_in_any_layout_and_changes_no_loss(tmp_path):
+    """With small packs the students have unequal numbers of them, and of passes to decode."""
+    two = toy(steps=3, packs_per_step=2, pack_tokens=192, validation=HELD_OUT, validate_every=2)
+    one = replace(two, train=["projector"], activation_checkpointing=True, validation=[replace(HELD_OUT[0], rows=2)])
+    layouts = {"teacher": (two, 1), "sharded": (two, 0), "teaches-itself": (one, 0)}
+    jobs = [job(recipe, tmp_path / name, teachers, trace=True) for name, (recipe, teachers) in layouts.items()]
+    succeed(tmp_path, [*jobs, job(replace(two, validation=[]), tmp_path / "without", 1)], torchrun(3))
+    assert_identical(tmp_path / "teacher", tmp_path / "without")
+    for name, (recipe, _) in layouts.items():
+        alone = run(recipe, tmp_path / f"alone-{len(recipe.train)}")
+        assert_same_run(tmp_path / name, alone)
+        assert (3, "heard", "wer") in validated(alone)
+        assert validated(tmp_path / name) == pytest.approx(validated(alone), abs=1e-4)
+        replay(traces(tmp_path / name))
+
+
+def test_two_students_and_a_teacher_on_gloo_give_one_process_through_a_kill(tmp_path):
+    """The twin of the test on NCCL in test_train_gpu.py."""
+    recipe = replace(SHORT, validation=HELD_OUT[1:], validate_every=3)
+    out, alone = kill_and_resume(tmp_path, recipe), run(recipe, tmp_path / "alone")
+    assert [report["backend"] for report in reports(out)[:2]] == ["gloo", "gloo"]
+    assert_same_run(out, alone)
+    assert validated(alone) and validated(out) == pytest.approx(validated(alone), abs=1e-4)
+
+
 def harm(folder, launchers, *what):
     """One launch that comes to harm. It must fail, and within a minute. Returns its output."""
     statuses, output = launch(folder, [job(TOY, folder / "run", 1, harm=what)], *launchers)
@@ -400,9 +442,9 @@ def finish(folder):
 def test_a_run_outlives_a_student_killed_in_mid_save_and_a_killed_teacher(three, tmp_path):
     ended = re.compile("lost contact with another process|exitcode +: -15")  # torchrun may end them before they say so
     assert ended.search(harm(tmp_path, [torchrun(3)], 0, "save", 2, "kill"))
-    assert latest(tmp_path) == ["checkpoint-5"] and any((tmp_path / "run/.partial-checkpoint").iterdir())
+    assert latest(tmp_path) == ["checkpoint-5"] and any(tmp_path.glob("run/.partial-checkpoint-*/*"))
     assert ended.search(harm(tmp_path, [torchrun(3)], 2, "read", 30, "kill"))
-    assert latest(tmp_path) == ["checkpoint-10"]
+    assert latest(tmp_path) == ["checkpoint-5", "checkpoint-10"]
     assert_identical(finish(tmp_path), three / "2+1-toy")
 
 
