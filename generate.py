@@ -228,6 +228,7 @@ class Generation:
     finish: str | None = None  # in the end "stop", or "length" for a reply that was cut short
 
     def accept(self, tokens: list[int], model: SpeechModel) -> None:
+        """Add tokens, up to the one that ends the reply."""
         for token in tokens:
             if self.finish:
                 break
@@ -254,7 +255,10 @@ class Batch:
         """Each reply's next tokens: the right part of its guess, and one more.
 
         A guess runs as if the model had written it, so one pass gives the model's own choice
-        after each guessed token. Those choices hold up to the first that differs from the guess.
+        after each guessed token. Those choices hold up to the first that differs from the guess:
+
+            reply, then guess    timer   {"    minutes   ":     }
+            model's choice       {"    minutes   ":      5      ?      the first four are kept
         """
         guesses = [self.guess(reply, GUESSED_TOKENS // len(replies)) for reply in replies]
         counts = [1 + len(guess) for guess in guesses]
@@ -287,19 +291,22 @@ class Batch:
         self, caches: list[KVCache], additions: list[list[Token]], counts: list[int]
     ) -> Tensor:
         """The logits after the last `counts` tokens of each addition, by the quicker layout."""
-        joined = any(len(addition) > count for addition, count in zip(additions, counts))
-        joined |= not all(cache.length for cache in caches)
+        # A sequence that brings more than its newest token and a guess has only just joined.
+        joined = sum(map(len, additions)) > sum(counts) or any(not c.length for c in caches)
         self.calm_steps = 0 if joined else self.calm_steps + 1
         single = all(len(addition) == 1 and isinstance(addition[0], int) for addition in additions)
-        if single and not joined:
-            if self.lockstep and not self.lockstep.suits(caches):
-                self.release()
-            fits = len(caches) * Lockstep.capacity_for(caches) <= self.room
-            if not self.lockstep and fits and self.calm_steps > self.patience:
-                self.lockstep = Lockstep(self.model.decoder, caches)
-            if self.lockstep:
-                return self.lockstep.step({c: new[0] for c, new in zip(caches, additions)})
+        if single and not joined and (lockstep := self.lay_out(caches)):
+            return lockstep.step({cache: token for cache, [token] in zip(caches, additions)})
         return self.model.decoder.logits(self.model.extend(caches, additions, counts))
+
+    def lay_out(self, caches: list[KVCache]) -> Lockstep | None:
+        """Keep the lockstep while it suits these caches, and make a new one once that pays."""
+        if self.lockstep and not self.lockstep.suits(caches):
+            self.release()
+        fits = len(caches) * Lockstep.capacity_for(caches) <= self.room
+        if not self.lockstep and fits and self.calm_steps > self.patience:
+            self.lockstep = Lockstep(self.model.decoder, caches)
+        return self.lockstep
 
     def release(self) -> None:
         lockstep, self.lockstep = self.lockstep, None

@@ -8,6 +8,7 @@ only a little time.
 
 import functools
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise, takewhile
@@ -114,6 +115,10 @@ def loops(tokenizer: Tokenizer, prompt: list[Token], reply: list[int]) -> bool:
             if not has_letters and length < LOOP_TOKENS_WITHOUT_LETTERS:
                 return False
             run = reply[-length + period :]  # less its first copy, which may be tokenised in another way
-            starts = [i for i, token in enumerate(prompt) if token == run[0]]
-            return not any(prompt[i : i + len(run)] == run for i in starts)  # a quotation is no loop
+            return as_string(run) not in as_string(prompt)  # a quotation is no loop
     return False
+
+
+def as_string(tokens: Sequence[Token]) -> str:
+    """A character for each token, because Python searches a string in linear time."""
+    return "".join(chr(token + 1) if isinstance(token, int) else "\0" for token in tokens)

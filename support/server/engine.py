@@ -11,6 +11,7 @@ of cached tokens depends on what another caller has sent.
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,7 @@ MAX_REPLY_TOKENS = 4096
 SHORT_TOKENS = {"cpu": 48, "cuda": 512}  # a prompt with more to read than this is read in pieces
 STEP_SHARE = 3  # while both wait, the steps get this many seconds for each second of pieces
 PATIENCE = {"cpu": 16, "cuda": 4}  # a lockstep pays sooner on a GPU, where it replays a graph
+LOCKSTEP_TOKENS = {"cpu": 4096, "cuda": math.inf}  # to copy more into one would hold up a newcomer
 SHARED_SHARE = 0.25  # of the budget: a larger shared prefix would crowd out the callers
 LONGEST_TOKEN = 16  # characters, on average: longer text is refused without being tokenised
 
@@ -222,8 +224,8 @@ class Engine:
                 job.changed.set()
 
     async def take_step(self, jobs: list[Job]) -> None:
-        # Beside one long sequence, a lockstep would be mostly padding.
-        self.batch.room = min(self.budget.free(), 2 * sum(job.size() + SPARE_COLUMNS for job in jobs))
+        half_padding = 2 * sum(job.size() + SPARE_COLUMNS for job in jobs)  # as beside one long sequence
+        self.batch.room = min(self.budget.free(), half_padding, LOCKSTEP_TOKENS[self.model.device.type])
         try:
             steps = await self.in_thread(self.step, jobs)
         except Exception as error:

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import io
+from unittest.mock import patch
 
 import backbones
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from callers import TIMER, Caller, Scripted, asynchronous, eventually, tiny_model
 from PIL import Image
 
-from generate import Context, advance, plain_decode
+from generate import Context, Lockstep, advance, plain_decode
 from model import assemble
 from serve import Pipeline
 from support.formats.audio import Clip
@@ -60,9 +61,20 @@ async def test_jobs_that_join_late_get_the_plain_loops_replies(monkeypatch, shor
         await eventually(lambda: len(jobs[0].tokens) >= 4 * i or jobs[0].finish)
         await engine.complete(jobs[i])
 
-    await asyncio.gather(*map(late, range(4)))
+    with patch.object(Lockstep, "step", autospec=True, side_effect=Lockstep.step) as lockstep:
+        await asyncio.gather(*map(late, range(4)))
+    assert lockstep.called
     alone = [plain_decode(tiny_model(), job.prompt, job.max_tokens) for job in jobs]
     assert [job.tokens for job in jobs] == alone and len({tuple(tokens[:9]) for tokens in alone}) > 1
+
+
+@asynchronous
+async def test_a_greedy_reply_stays_greedy_beside_one_that_samples():
+    engine = Engine(tiny_model(), 2048)
+    prompt = engine.prompt(question("0123"))
+    hot, greedy = (Job(prompt, max_tokens=12, temperature=temperature) for temperature in (2.0, 0.0))
+    await asyncio.gather(engine.complete(hot), engine.complete(greedy))
+    assert hot.tokens != greedy.tokens == plain_decode(tiny_model(), prompt, 12)
 
 
 @asynchronous
