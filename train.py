@@ -34,7 +34,7 @@ from model import Blueprint, SpeechModel
 from support.formats.config import InputError, cli
 from support.formats.weights import local
 from support.layers.frame_cache import FrameCache
-from support.layers.hardware import hardware
+from support.layers.hardware import hardware, keep_freed_memory
 from support.training import checkpoint, metrics, parallel, plan
 from support.training.bad_rows import BadRows
 from support.training.muon import Muon
@@ -165,6 +165,7 @@ def loop(
 ) -> str | None:
     """Train from step `start` to the last. If the run must end sooner, returns the reason."""
     model, recipe, cluster = student.model, student.recipe, student.cluster
+    keep_freed_memory(cluster.device)
     if reason := cluster.stop_reason(bad_rows.check(lookahead.upcoming)):
         return reason
     with closing(metrics.Log(out, recipe, model, cluster, start)) as log:

@@ -57,7 +57,7 @@ class Size(NamedTuple):
     projector_width: int
     pack_tokens: int
     rows: int  # of a corpus: enough that the first epoch lasts for all the steps
-    steps: int  # that are timed, after half as many that are not
+    steps: int  # that are timed
 
 
 SIZES = {
@@ -103,7 +103,9 @@ def ours(blueprint: Blueprint, recipe: Recipe, timed: int) -> Iterator[tuple[flo
         student = train.Student(blueprint, recipe, cluster)
         model, mixture = student.model, recipe.mixture(student.model)
         teacher = make_teacher(blueprint.backbone(), recipe, model, cluster)
-        for encodes in True, False:
+        # The first two steps are not timed: they compile, and find the memory that later ones reuse.
+        for encodes, steps in (True, 2 + timed), (False, timed):
+            student.recipe = replace(recipe, steps=steps)
             with tempfile.TemporaryDirectory() as folder:
                 out = Path(folder)
                 lookahead = Lookahead(teacher, batches(mixture, model, {}, 0, 1, recipe.loader_workers))
@@ -209,7 +211,7 @@ def run() -> list[dict[str, Any]]:
             case = f"stage {stage}, {source.name}"
             print(f"timing {case}", file=sys.stderr)
             trained = ["projector", "decoder"][:stage]
-            recipe = Recipe(parts, [source], steps + steps // 2, 1e-5, trained, pack_tokens=pack_tokens)
+            recipe = Recipe(parts, [source], steps, 1e-5, trained, pack_tokens=pack_tokens)
             epochs = list(ours(blueprint, recipe, steps))
             peer, corpus = Peer(blueprint, recipe), source.open()
             length = statistics.mean(peer.length(row) for row in corpus)

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries (T, H, C), keys and values (T, G, C) -> (T, H, C)
 BLOCK = 128
+CPU_BLOCK = 64  # queries. A larger block gathers more keys that most of its queries do not see.
 CACHE_PAGE = 128  # tokens. A cache grows by pages, so that it never holds much more than it uses.
 KEPT_KEYS = 4096  # a block that sees more keys computes its weights again for the backward pass
 
@@ -60,6 +61,13 @@ class Mask:
     def sees(self, i: Tensor, j: Tensor) -> Tensor:
         return (self.starts[j] <= i) & (i < self.ends[j]) & (self.positions[i] < self.expiries[j])
 
+    def keys_in_sight(self, Q: int) -> Tensor:
+        """For each block of Q queries and each key: may any of those queries see it?"""
+        T = len(self.ends)
+        i = torch.arange(T + -T % Q, device=self.ends.device).view(-1, Q).clamp(max=T - 1)
+        shallowest = self.positions[i].amin(1, keepdim=True)
+        return (self.starts <= i[:, -1:]) & (i[:, :1] < self.ends) & (shallowest < self.expiries)
+
     def blocks(self) -> tuple[Tensor, Tensor]:
         """For each block of queries and block of keys: may any pair be in sight, and are all of them?"""
         T = len(self.ends)
@@ -84,7 +92,7 @@ class Packed:
         for spec in dict.fromkeys(specs):
             mask = Mask(spec, self.positions, self.ends, self.images)
             if not self.ends.is_cuda:
-                kinds[spec] = gathered(spec, mask, BLOCK)
+                kinds[spec] = gathered(spec, mask, CPU_BLOCK)
             else:
                 # Gemma 4's heads of 512 overflow a fused kernel's shared memory, and are wide enough for plain matmuls.
                 attend = flex(spec, mask) if 16 <= spec.head_dim <= 256 else gathered(spec, mask, 4 * BLOCK)
@@ -109,16 +117,15 @@ def unfold(out: Tensor, group: int) -> Tensor:
 
 def gathered(spec: AttentionSpec, mask: Mask, Q: int) -> Attend:
     """Plain attention, a block of queries at a time, over only the keys that the block sees."""
-    index = torch.arange(len(mask.ends), device=mask.ends.device)
-    keys, masks = [], []
-    for queries in index[:, None].split(Q):
-        seen = mask.sees(queries, index)
-        wanted = seen.any(0)
-        # A few masked keys more cost less than a new shape, for which the CPU's library compiles a new kernel.
-        count = int(wanted.sum())
-        keys.append(wanted.argsort(descending=True, stable=True)[: count + -count % 32])
-        masks.append(seen[:, None, keys[-1]])
-    counts, all_keys = [len(block) for block in keys], torch.cat(keys)
+    wanted = mask.keys_in_sight(Q)  # (blocks, T)
+    # A few masked keys more cost less than a new shape, for which the CPU's library compiles a new kernel.
+    T = len(mask.ends)
+    counts = [min(T, count + -count % 32) for count in wanted.sum(1).tolist()]
+    wanted_first = wanted.argsort(dim=1, descending=True, stable=True)
+    keys = [order[:count] for order, count in zip(wanted_first, counts)]
+    queries = torch.arange(T, device=mask.ends.device)[:, None].split(Q)
+    masks = [mask.sees(i, j)[:, None] for i, j in zip(queries, keys)]
+    all_keys = torch.cat(keys)
 
     @cache  # all the layers of a kind share them
     def biases(dtype: torch.dtype) -> list[Tensor]:

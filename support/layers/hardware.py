@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
+
 
 def native_dtype(device: torch.device) -> torch.dtype:
     """bf16 where the hardware multiplies it. Elsewhere it is emulated, and many times slower than fp32."""
@@ -28,9 +30,15 @@ def tune_process(device: torch.device) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each length
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # glibc would hand each step's tensors back to the system, and fresh pages cost more than most of their uses.
-        trim_threshold, mmap_threshold = -1, -3  # constants of malloc.h
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """Never hand memory back to the system, however much is free: the next training step needs as much again."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def to_device(value: Any, device: torch.device) -> Any:
