@@ -46,9 +46,8 @@ class Projector(nn.Module):
         gain = self.ln_pre.weight
         dtype = gain.dtype  # a norm needs its input in its own dtype, also under autocast
         # With no audio, run on zero rows: every rank must produce the same set of gradients.
-        x = (
-            stack(chunks, self.stack_factor) if chunks else gain.new_zeros(0, len(gain))
-        )  # (A, k * C)
+        no_rows = gain.new_zeros(0, len(gain))
+        x = stack(chunks, self.stack_factor) if chunks else no_rows  # (A, k * C)
         x = self.ln_pre(x.to(dtype))
         value, gate = self.linear_1(x).chunk(2, dim=-1)
         x = value * F.silu(gate)  # (A, width / 2)
