@@ -38,7 +38,7 @@ def call_phrases(chat: Chat, tool: dict) -> list[list[int]]:
         is_text = isinstance(schema, dict) and schema.get("type") == "string"
         arguments[name] = BLANK if is_text else int(BLANK)
     call = parse_call({"name": function["name"], "arguments": arguments}, "sample")
-    messages = [{"role": "user", "content": []}, {"role": "assistant", "content": [], "tool_calls": [call]}]
+    messages: list[dict] = [{"role": "user", "content": []}, {"role": "assistant", "content": [], "tool_calls": [call]}]
     [turn] = chat.turns(Conversation(messages, [tool]))
     runs = groupby(turn.targets, lambda token: BLANK in chat.decode([token]))
     return [list(run) for is_value, run in runs if not is_value]
@@ -64,7 +64,7 @@ class Guesser:
     @functools.cached_property
     def calls(self) -> list[list[list]]:
         """For each tool, the fixed phrases of its call. The first follows the prompt, as a reply may open with it."""
-        calls = []
+        calls: list[list[list]] = []
         for tool in self.tools[:MAX_TOOLS]:
             with suppress(InputError):  # a template that cannot write the call leaves nothing to guess
                 opening, *rest = call_phrases(self.chat, tool)

@@ -100,7 +100,8 @@ class Engine:
 
     async def warm_up(self) -> None:
         """Read the prefixes that all callers may share: the template's own, without and with the model's tools."""
-        for tools in [[], *filter(None, [self.model.config.get("tools")])]:
+        own_tools: list[dict] = self.model.config.get("tools", [])
+        for tools in [own_tools, []] if own_tools else [own_tools]:
             empty_turn = Conversation([{"role": "user", "content": []}], [parse_tool(tool) for tool in tools])
             prompt = self.chat.prompt(empty_turn, self.thinking)
             if len(prompt) < self.limit and whole_pages(len(prompt)) <= SHARED_SHARE * self.budget.tokens:
