@@ -35,7 +35,7 @@ from support.formats.config import InputError, cli
 from support.formats.weights import local
 from support.layers.frame_cache import FrameCache
 from support.layers.hardware import hardware, keep_freed_memory
-from support.training import checkpoint, metrics, parallel, plan
+from support.training import checkpoint, metrics, parallel, plan, startup
 from support.training.bad_rows import BadRows
 from support.training.muon import Muon
 from support.training.parallel import Cluster
@@ -214,6 +214,7 @@ def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
     # The inputs are opened before the weights, which may take minutes to load.
     mixture = recipe.mixture(blueprint.on_meta())
     teacher_blueprint = recipe.teacher_blueprint(blueprint)
+    startup.check_run(recipe, mixture, blueprint.on_meta(), cluster.dtype, out)
 
     student = Student(blueprint, recipe, cluster)
     model = student.model
@@ -239,7 +240,7 @@ def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
 def train(recipe: Recipe, out: Path, teachers: int = 0) -> None:
     """Leave a trained model in out/model, or raise InputError. Every rank starts here."""
     recipe.check_teachers(teachers)
-    metrics.check_installed(recipe)
+    startup.check_machine(recipe)
     device, dtype = hardware(recipe.precision)
     with (
         parallel.join(device, dtype, teachers) as cluster,
@@ -267,6 +268,8 @@ def main(
     gpus: int = 1,
     gpu_gib: float = 80,
     mfu: float = 0.1,
+    host_gib: float = 1024,
+    network_gbps: float = 3200,
 ) -> None:
     """Train what a recipe describes, alone or under torchrun. The same command again resumes.
 
@@ -276,11 +279,13 @@ def main(
         steps: The length of the run and of its schedule, in place of the recipe's. More extend it.
         teachers: How many ranks of each node are teachers. With 0, each student runs its own.
         set: KEY=VALUE, in place of the recipe's: learning_rate=1e-4 sources.chats.kl=1
-        dry_run: Only estimate the memory and the time, on the machines that the next flags give.
+        dry_run: Only check this machine, and estimate memory and time on those of the next flags.
         nodes: For a dry run: how many nodes.
         gpus: For a dry run: the GPUs of each node, teachers included.
         gpu_gib: For a dry run: the memory of each GPU.
         mfu: For a dry run: the share of an H100's peak that each GPU reaches.
+        host_gib: For a dry run: the main memory of each node.
+        network_gbps: For a dry run: the gigabits a second of each node's network cards together.
     """
     kind: type[Recipe] = Recipe
     overrides = [override for flag in set for override in flag]
@@ -289,11 +294,11 @@ def main(
 
         kind = VoilaRecipe
     settings = read_recipe(recipe, steps, kind, overrides)
-    machines = plan.Machines(nodes, gpus, gpu_gib, mfu)
+    machines = plan.Machines(nodes, gpus, gpu_gib, mfu, host_gib, network_gbps)
     if dry_run:
-        plan.dry_run(settings, machines, teachers)
+        plan.dry_run(settings, machines, teachers, out)
     elif machines != plan.Machines():
-        raise InputError("--nodes, --gpus, --gpu-gib and --mfu are for --dry-run only")
+        raise InputError("--nodes, --gpus and the machines' other flags are for --dry-run only")
     elif out is None:
         raise InputError("name the run's folder with --out, or ask for a --dry-run")
     else:

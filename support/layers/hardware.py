@@ -1,10 +1,14 @@
 """The machine at hand: its device, its native precision, its clock and its matmul rate."""
 
 import ctypes
+import functools
+import os
 import platform
+import sys
 import time
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +23,32 @@ def native_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def unusable_gpu() -> str | None:
+    """If the machine has a GPU that torch cannot use, the reason. torch itself would go on without it."""
+    present = any(Path("/dev").glob("nvidia[0-9]*")) or os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not present or torch.cuda.is_available():
+        return None
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first, an old driver the second
+        cause = str(error).strip().partition("\n")[0]
+        return (
+            f"{platform.node()} has a GPU that torch {torch.__version__} cannot use ({cause}). Install a driver and a "
+            "build of torch that match: CUDA 13 needs driver 580. To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1"
+        )
+    return None
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
 def hardware(precision: str = "auto") -> tuple[torch.device, torch.dtype]:
     """A GPU if there is one, and the dtype that `precision` names: "auto", "bf16" or "fp32"."""
+    if reason := unusable_gpu():
+        warn_once(f"running on the CPU: {reason}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return device, {"auto": native_dtype(device), "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
 

@@ -5,7 +5,6 @@ Exposure (Apriel Voice, 4.4) is what the model was shown, repeats included, rath
 
 import json
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from tqdm import tqdm
 
 from data import Pack
 from model import SpeechModel
-from support.formats.config import InputError, replacing
+from support.formats.config import replacing
 from support.layers.architecture import DecoderConfig
 from support.layers.hardware import matmul_flops, native_dtype, now
 from support.training.parallel import Cluster
@@ -135,11 +134,6 @@ class Log:
         self.bar.close()
         if self.board:
             self.board.close()
-
-
-def check_installed(recipe: Recipe) -> None:
-    if recipe.tensorboard and not find_spec("tensorboard"):
-        raise InputError("the recipe asks for TensorBoard, which is not installed: pip install tensorboard")
 
 
 def open_board(folder: Path, start: int) -> Any:
