@@ -35,6 +35,7 @@ DEFAULTS: dict = {
     "trim_silence": False,
     "format_version": FORMAT_VERSION,
 }
+VLLM_KEYS = "architectures", "auto_map", "vocab_size", "num_projector_layers"  # each save writes its own
 AUDIO_PARTS = "audio_tower.", "multi_modal_projector."
 Files = tuple[dict, Tokenizer, dict[str, weights.Stored]]  # config, tokenizer, tensors
 
@@ -163,7 +164,7 @@ def read(name: str | Path, kind: str = DEFAULTS["model_type"]) -> Files:
         if "format_version" in config:
             raise InputError(f"{name} is a {config['model_type']} model, and this needs one of type {kind}")
         return settle_head((DEFAULTS | {"text_config": config}, read_tokenizer(folder), open_backbone(folder)))
-    config = DEFAULTS | config
+    config = DEFAULTS | {key: value for key, value in config.items() if key not in VLLM_KEYS}
     if config["format_version"] > FORMAT_VERSION:
         raise InputError(f"{name} has format version {config['format_version']}: it needs a newer nanovoice")
     if config["projector_act"] != "swiglu":
@@ -241,9 +242,42 @@ def new_folder(folder: Path) -> Iterator[Path]:
     scratch.rename(folder)
 
 
+def list_audio_token(path: Path, index: int) -> None:
+    """If tokenizer_config.json lists the added tokens, `transformers` ignores any other that tokenizer.json has."""
+    if path.exists() and "added_tokens_decoder" in (settings := json.loads(path.read_bytes())):
+        settings["added_tokens_decoder"].setdefault(str(index), {"content": AUDIO, "special": True})
+        path.write_text(json.dumps(settings, indent=1))
+
+
+def write_for_vllm(folder: Path, config: dict) -> dict:
+    """Write the processor that vLLM asks the folder for, and return what it needs in config.json."""
+    code, encoder = Path(__file__).with_name("for_vllm.py"), config["audio_config"]
+    shutil.copyfile(code, folder / code.name)
+    list_audio_token(folder / "tokenizer_config.json", config["audio_token_index"])
+    classes = {"AutoConfig": "for_vllm.SpeechConfig", "AutoProcessor": "for_vllm.SpeechProcessor"}
+    processor = {key: config[key] for key in ("trim_silence", "pad_short_clips", "stack_factor")}
+    processor |= {"audio_context_size": 2 * encoder.get("max_source_positions", 1500)}
+    processor |= {"processor_class": "SpeechProcessor", "auto_map": classes}
+    spectrogram = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": encoder["num_mel_bins"]}
+    (folder / "processor_config.json").write_text(json.dumps(processor, indent=1))
+    (folder / "preprocessor_config.json").write_text(json.dumps(spectrogram, indent=1))
+
+    # UltravoxModel comes first: vLLM 0.36 lacks the other, and takes an unknown "...Model" for an embedding model.
+    # AprielVoiceModel pads short clips itself, which is right only if we pad too, or trim that silence off again.
+    may_pad = config["pad_short_clips"] or config["trim_silence"]
+    return {
+        "architectures": ["UltravoxModel", "AprielVoiceModel"] if may_pad else ["UltravoxModel"],
+        "auto_map": classes,
+        "vocab_size": DecoderConfig.from_hf(config["text_config"]).vocab_size,
+        "num_projector_layers": 0,  # Ultravox's name for a projector with no transformer in it
+    }
+
+
 def write(folder: Path, config: dict, tensors: Iterable[tuple[str, Tensor]], tools: list[dict] | None) -> None:
     if config["model_type"] == DEFAULTS["model_type"] and not config.get("audio_config"):
         # A bare backbone goes out as transformers would have saved it.
         config, tensors = config["text_config"], ((name.removeprefix("language_model."), x) for name, x in tensors)
+    elif config["model_type"] == DEFAULTS["model_type"]:
+        config = config | write_for_vllm(folder, config)
     weights.write(tensors, folder)
     (folder / "config.json").write_text(json.dumps(config | ({"tools": tools} if tools else {}), indent=1))
