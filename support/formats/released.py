@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -242,9 +243,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
     scratch.rename(folder)
 
 
-def list_audio_token(path: Path, index: int) -> None:
+def list_audio_token(folder: Path) -> None:
     """If tokenizer_config.json lists the added tokens, `transformers` ignores any other that tokenizer.json has."""
+    path = folder / "tokenizer_config.json"
     if path.exists() and "added_tokens_decoder" in (settings := json.loads(path.read_bytes())):
+        index = read_tokenizer(folder).controls[AUDIO]
         settings["added_tokens_decoder"].setdefault(str(index), {"content": AUDIO, "special": True})
         path.write_text(json.dumps(settings, indent=1))
 
@@ -253,7 +256,9 @@ def write_for_vllm(folder: Path, config: dict) -> dict:
     """Write the processor that vLLM asks the folder for, and return what it needs in config.json."""
     code, encoder = Path(__file__).with_name("for_vllm.py"), config["audio_config"]
     shutil.copyfile(code, folder / code.name)
-    list_audio_token(folder / "tokenizer_config.json", config["audio_token_index"])
+    list_audio_token(folder)
+    if not (folder / "tokenizer.json").exists():
+        print("vLLM will not load this model: a decoder from scratch has no tokenizer.json", file=sys.stderr)
     classes = {"AutoConfig": "for_vllm.SpeechConfig", "AutoProcessor": "for_vllm.SpeechProcessor"}
     processor = {key: config[key] for key in ("trim_silence", "pad_short_clips", "stack_factor")}
     processor |= {"audio_context_size": 2 * encoder.get("max_source_positions", 1500)}
