@@ -26,7 +26,7 @@ from support.formats.config import ROOT, InputError
 from support.formats.released import DEFAULTS, Parts
 from support.formats.tokenizer import byte_tokenizer
 from support.layers.architecture import DecoderConfig
-from support.training import metrics, parallel, startup
+from support.training import checkpoint, metrics, parallel, startup
 from support.training.recipe import Recipe, read_recipe
 from support.training.startup import GIB
 
@@ -176,7 +176,7 @@ class Plan:
         return {
             "processes": self.machines.gpus * PROCESS,
             "sound on its way": students * BATCHES_HELD * self.packs * pack,
-            "writing a checkpoint": students * 2 * state,  # a copy of the tensors, and the file's bytes
+            "writing a checkpoint": students * 2 * min(state, checkpoint.FILE_BYTES),  # a file's tensors, and its bytes
             "writing the model": 2 * min(weights.SHARD_BYTES, sum(p.nbytes for p in self.student.parameters())),
         }
 

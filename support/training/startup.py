@@ -19,11 +19,12 @@ from model import SpeechModel
 from support.formats.audio import MAX_SECONDS
 from support.formats.config import InputError, located
 from support.layers import hardware
+from support.training.checkpoint import KEPT
 from support.training.recipe import Recipe
+from support.training.validation import DevSource
 
 GIB = 2**30
 TRIED_ROWS = 16
-KEPT_CHECKPOINTS = 2
 
 
 def check_gpu(recipe: Recipe, several: bool) -> None:
@@ -77,9 +78,9 @@ def checkpoint_bytes(model: SpeechModel) -> int:
 def disk_bytes(recipe: Recipe, model: SpeechModel) -> int:
     """The most that a run's folder holds: the kept checkpoints, and beside them the next one or the result."""
     saves = math.ceil(recipe.steps / recipe.save_every)
-    result = sum(parameter.nbytes for parameter in model.parameters())
-    while_training = min(saves, KEPT_CHECKPOINTS + 1) * checkpoint_bytes(model)
-    at_the_end = min(saves, KEPT_CHECKPOINTS) * checkpoint_bytes(model) + result
+    result = sum(2 * p.numel() if recipe.export_bf16 else p.nbytes for p in model.parameters())
+    while_training = min(saves, KEPT + 1) * checkpoint_bytes(model)
+    at_the_end = min(saves, KEPT) * checkpoint_bytes(model) + result
     return max(while_training, at_the_end)
 
 
@@ -113,6 +114,7 @@ def problems(recipe: Recipe, model: SpeechModel, several: bool, out: Path | None
     """For a dry run: all that keeps this machine from starting the run."""
     checks: list[Callable] = [partial(check_gpu, recipe, several), partial(check_extras, recipe), recipe.read_tools]
     checks += [partial(check_source, source) for source in recipe.sources]
+    checks += [partial(check_source, DevSource(held_out.name, held_out.path)) for held_out in recipe.validation]
     if out:
         checks.append(partial(check_disk, out, disk_bytes(recipe, model)))
     found = []

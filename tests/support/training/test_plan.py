@@ -45,7 +45,7 @@ def test_stage_one_gathers_the_frozen_decoder_twice_a_step_and_a_slow_network_se
     "recipe, machines, teachers, expected",
     [
         (shipped("apriel-2"), plan.Machines(1, 8), 2, "--nodes 2"),
-        (shipped("apriel-2"), plan.Machines(8, 8, host_gib=128), 2, "--nodes 16"),
+        (shipped("apriel-2"), plan.Machines(8, 8, host_gib=32), 2, "a host needs more than 32 GiB"),
         (shipped("one-gpu", activation_checkpointing=False), plan.Machines(gpu_gib=56), 0, "activation_checkpointing"),
         (shipped("apriel-2", precision="fp32"), plan.Machines(8, 8), 2, 'precision = "bf16"'),
     ],

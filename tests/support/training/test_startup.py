@@ -106,9 +106,8 @@ def test_one_bad_row_does_not_condemn_a_source(tmp_path):
 def test_the_disk_that_is_asked_for_is_what_a_run_writes(tmp_path, monkeypatch):
     recipe, asked = toy(steps=1), []
     monkeypatch.setattr(startup, "check_disk", lambda out, needed: asked.append(needed))
-    monkeypatch.setattr(shutil, "rmtree", lambda *args, **kwargs: None)  # so that the checkpoint stays
     run(recipe, tmp_path)
-    assert asked == [pytest.approx(sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")), rel=0.02)]
+    assert asked == [pytest.approx(sum(path.stat().st_size for path in tmp_path.glob("*/*.safetensors")), rel=0.02)]
 
 
 def test_the_checkpoints_of_a_resumed_run_count_as_room(tmp_path, monkeypatch):
