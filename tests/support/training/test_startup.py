@@ -98,7 +98,7 @@ def test_both_kinds_of_run_find_a_fault_before_the_weights(no_weights, monkeypat
 
 
 def test_one_bad_row_does_not_condemn_a_source(tmp_path):
-    sources = [Source("chats", write_chats(tmp_path / "chats.jsonl", 40, bad=1))]
+    sources = [Source("chats", write_chats(tmp_path / "chats.jsonl", 40, bad=[1]))]
     recipe = toy(sources=sources)
     assert not startup.problems(recipe, recipe.blueprint().on_meta(), False, None)
 
