@@ -283,7 +283,7 @@ def cures(plan: Plan) -> list[dict]:
 
     ways = [way for way in alternatives(plan) if way]
     for count in range(1, len(ways) + 1):
-        found = []
+        found: list[dict] = []
         for chosen in combinations(ways, count):
             tries = (reduce(operator.or_, changes) for changes in product(*chosen))
             found += islice(filter(fits, tries), 1)
