@@ -333,7 +333,7 @@ def finish(out: Path, recipe: Recipe) -> None:
     if not (out / "exposure.json").exists():
         metrics.report(out)
     if size := sum(path.stat().st_size for folder in saved(out) for path in folder.rglob("*")):
-        print(f"{out}/checkpoint-* take {size / 1e9:.2f} GB. They serve to extend the run; its model needs neither.")
+        print(f"{out}/checkpoint-* take {size / 1e9:.3g} GB. They serve to extend the run; its model needs neither.")
 
 
 def resume(out: Path, student: Student) -> int:
