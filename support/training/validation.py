@@ -10,6 +10,7 @@ Shapes: N rows that predict a token, D decoder width.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,6 @@ from support.formats.conversation import TRANSCRIBE, Conversation
 from support.formats.survey import has_text_view
 from support.training.parallel import Cluster
 from support.training.recipe import Recipe
-from teacher import Lookahead
 
 EXTRA_TOKENS = 16  # that a transcript may run beyond its reference's length, before it is cut off
 LOGIT_ROWS = 256  # at a time. A whole pack's logits would not fit.
@@ -110,8 +110,8 @@ class Validation:
         return bool(self.packs) and (step % self.recipe.validate_every == 0 or step == self.recipe.steps)
 
     @torch.no_grad()
-    def scores(self, loss: Callable, lookahead: Lookahead) -> dict[str, dict[str, float]]:
-        """By source. `loss` is the student's."""
+    def scores(self, loss: Callable, lookahead: Any) -> dict[str, dict[str, float]]:
+        """By source. `loss` is the student's, and `lookahead` is teacher.py's, which this folder may not import."""
         counts = torch.zeros(3, len(self.recipe.validation), 2, dtype=torch.float64)
         ce_counts, kl_counts, wer_counts = counts  # each has a sum and its divisor, for every source
         lookahead.drain()  # a teacher rank answers in order, and it has the next training batch
