@@ -85,7 +85,10 @@ class Tree:
     """
 
     def __init__(self, turns: list[Turn]) -> None:
-        """A `Turn` is a prompt and one reply: its `tokens`, and which of them are `supervised`."""
+        """A `Turn` is a prompt and one reply, with its loss mask as a list of places:
+
+        Turn(tokens=[<user>, a0, a1, <end>, <assistant>, Noon, <end>], supervised=[5, 6])
+        """
         self.children: list[dict[Token, int]] = [{}]  # by node; node 0 is the root, with no token
         self.predictors: list[int] = []  # for each supervised token, the node before it
         self.add(turns)
@@ -235,7 +238,7 @@ class Mixture:
     make_example: Callable[[Conversation, int, bool], Example]
     seed: int
     pack_tokens: int = 1024
-    packs_per_step: int = 1
+    packs_per_step: int = 1  # and so the number of data shards, which are described below
     augment: Callable[[Conversation, np.random.Generator], None] = augment_clips
     max_seconds: float | None = None  # of an example's sound: no more is worth decoding
     max_bad_rows: int = 0

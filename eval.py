@@ -119,7 +119,10 @@ def score(name: str, sums: np.ndarray) -> float:
 def marks(
     task: str, model: SpeechModel, rows: Iterable[Conversation], backbone: SpeechModel | None = None
 ) -> dict[str, np.ndarray]:
-    """The plain version, for a model in memory. Nothing is saved, and a bad row is an error."""
+    """The plain version, for a model in memory. Nothing is saved, and a bad row is an error.
+
+    Only the task `retention` takes a `backbone`: it compares the two models' predictions.
+    """
     items = (make_item(task, row, {}) for row in rows)
     records = []
     while batch := list(islice(items, BATCH_SIZE)):

@@ -176,7 +176,7 @@ class Draft:
             async for reply, finished in replies:
                 text = reply.content
                 while (end := clause_end(text, start, finished) if aloud else len(text)) > start:
-                    # Wait until `deliver` takes the last clause: an unsent draft makes only one.
+                    # Wait for `task_done` in `deliver`: an unsent draft makes only one clause.
                     await self.clauses.join()
                     clause = text[start:end]
                     sound = await self.pipeline.speak(clause, settings) if aloud else b""
@@ -197,6 +197,11 @@ class Session(BaseSession):
 
     `BaseSession` reads the socket's events, and passes sound to `hear`, settings to `update` and
     the rest to `handle`. Its `emit` sends the caller an event.
+
+        the caller       what is set       `tasks` run
+        speaks                             the prefill
+        pauses           turn, draft       the draft
+        has stopped      draft, response   the draft, and `deliver`
     """
 
     def __init__(self, pipeline: "Pipeline", send: Send) -> None:

@@ -137,7 +137,7 @@ class Lookahead:
         batch = self.upcoming
         following = next(self.batches)
         start = now()
-        rows = self.wait()  # for batch k, which the teacher read during the last step
+        rows = self.wait()  # for batch k, which a teacher rank read during the last step
         self.submit(following)  # it reads batch k + 1 while the caller trains on batch k
         return batch, rows, now() - start
 

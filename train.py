@@ -89,7 +89,7 @@ class Student:
         self.cluster = cluster
         self.blueprint = blueprint
         self.tools = recipe.read_tools()  # to be saved with the model
-        self.shards: dict[str, dict] = {}  # the data's position after the last batch trained on
+        self.data_state: dict[str, dict] = {}  # the data's position after the last step
         model = blueprint.on_meta()
         self.validation = Validation(recipe, model, cluster)
         recipe.set_trainable(model, cluster.dtype)  # fp32 if it learns, else this dtype
@@ -109,7 +109,7 @@ class Student:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A pack's summed loss times `scale`, and its CE and KL by row. teacher_rows is (M, D)."""
         device, dtype = self.cluster.device, self.cluster.dtype
-        # The other rows have no KL weight, so their zeros are never read.
+        # The loss takes a teacher row for each student row. Those with no KL weight are never read.
         teacher_hidden = teacher_rows.new_zeros(len(pack.targets), teacher_rows.shape[1])  # (N, D)
         teacher_hidden[pack.distilled.to(device)] = teacher_rows
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
@@ -180,7 +180,7 @@ def loop(
                     "learning_rate, with a new --out"
                 )
             rate = student.update(step)
-            student.shards = batch.shards
+            student.data_state = batch.shards
             if student.validation.is_due(step):
                 log.validate(partial(student.validation.scores, student.loss, lookahead))
             log.step(step, tally, waited, loss=loss, grad_norm=norm, learning_rate=rate)
@@ -226,8 +226,8 @@ def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Pat
         cluster.broadcast(model.encoder.layer_norm)  # two machines' fits could differ by rounding
 
     with cluster.deferring_signals():  # SIGTERM and Ctrl-C let the step end and be saved
-        shards, workers = student.shards, recipe.loader_workers
-        stream = batches(mixture, model, shards, cluster.student, cluster.students, workers)
+        states, workers = student.data_state, recipe.loader_workers
+        stream = batches(mixture, model, states, cluster.student, cluster.students, workers)
         lookahead = Lookahead(teacher, stream)
         reason = loop(student, lookahead, BadRows(mixture, cluster, out), start, out)
         lookahead.close()

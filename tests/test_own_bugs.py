@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_a_bug_is_not_a_bad_recipe(tmp_path):
     surfaces(ValueError, config.read_toml, Settings, tmp_path / "recipe.toml")
 
 
-@pytest.mark.parametrize("name", ["tensors", "checksum"])
+@pytest.mark.parametrize("name", ["tensors", "memory_checksum"])
 @pytest.mark.parametrize("kind", [KeyError, ValueError])
 def test_a_bug_is_not_a_damaged_checkpoint(tmp_path, monkeypatch, name, kind):
     (tmp_path / "checkpoint-1").mkdir()
@@ -61,7 +62,8 @@ def test_a_bug_is_not_a_damaged_checkpoint(tmp_path, monkeypatch, name, kind):
     monkeypatch.setattr(checkpoint, "tensors", lambda *args: {})
     monkeypatch.setattr(checkpoint, "transfer", lambda *args, write: None)
     monkeypatch.setattr(checkpoint, name, bug(kind))
-    surfaces(kind, checkpoint.resume, tmp_path, None, None, None)
+    student = SimpleNamespace(cluster=SimpleNamespace(gather=lambda value: [value]), model=None, optimizers=[])
+    surfaces(kind, checkpoint.resume, tmp_path, student)
 
 
 def test_a_bug_is_not_corrupt_audio(tmp_path, monkeypatch):

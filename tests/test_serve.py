@@ -332,6 +332,9 @@ async def test_many_turns_leave_nothing_behind_and_nothing_crosses_over():
             await asyncio.gather(never_read(client), *(call(client, f"§{i}x{j}") for j in range(4)))
             await eventually(lambda: gate.inside == 0 and pipeline.engine.worker.done())
             sizes.append(psutil.Process().memory_info().rss / 2**20)
+        # A cancelled task takes a turn of the event loop to end, and its callbacks another.
+        await eventually(lambda: not any(task.cancelling() for task in asyncio.all_tasks()))
+        await asyncio.sleep(0)
         # A draft holds a KV cache, which must not wait for the garbage collector.
         assert not [thing for thing in gc.get_objects() if type(thing) is Draft and thing.pipeline is pipeline]
         gc.collect()

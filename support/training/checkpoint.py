@@ -103,7 +103,7 @@ def open_run(out: Path, recipe: Recipe) -> inputs.Record:
     finished = (out / "model").exists() and not extends
     then, now = run.get("inputs", {}), inputs.record(recipe, finished)
     if work and (cause := difference(run, recipe, free=[*FREE, "steps", *inputs.unchanged(then, now)])):
-        raise InputError(f"{out} holds a different run ({cause}); choose another --out")
+        raise InputError(f"{out} holds a different run ({cause}); give that setting again, or choose another --out")
     if recipe.steps < steps:
         cause = f"steps was {steps}, not {recipe.steps}"
         raise InputError(f"{out} holds a different run ({cause}); give --steps {steps} or more, or another --out")
@@ -252,7 +252,7 @@ def save(out: Path, student: Student, step: int) -> str | None:
     """If the checkpoint cannot be written, every student returns the reason, and the older ones stay."""
     cluster, state = student.cluster, tensors(student.model, student.optimizers, step)
     scratch = cluster.gather(scratch_name(out))[0]
-    shards = {number: shard for part in cluster.gather(student.shards) for number, shard in part.items()}
+    shards = {number: shard for part in cluster.gather(student.data_state) for number, shard in part.items()}
     progress = {"step": step, "lanes": shards, "checksum": memory_checksum(state, cluster)}  # "lanes" are data shards
     error = None
     try:
@@ -344,16 +344,23 @@ def resume(out: Path, student: Student) -> int:
     folder = folders[-1]
     if folder.name.startswith("model"):
         return resume_from_model(folder, student)
+
+    def damaged(cause: object) -> InputError:
+        advice = f"If the cause is in its files, restore it. Or remove it: the run then {next_start(folders[:-1])}"
+        return InputError(f"{folder} is damaged or could not be read ({cause}). {advice}")
+
     try:
         progress = json.loads((folder / "progress.json").read_bytes())
-        step, student.shards = progress["step"], progress["lanes"]
-        state = tensors(student.model, student.optimizers, step)
-        transfer(state, folder, cluster, write=False)
-        if memory_checksum(state, cluster) != progress["checksum"]:  # torch does not notice if a file is missing
-            raise ValueError("its tensors are not those that were saved")
+        step, student.data_state, saved_checksum = progress["step"], progress["lanes"], progress["checksum"]
     except (OSError, ValueError, KeyError) as cause:
-        advice = f"If the cause is in its files, restore it. Or remove it: the run then {next_start(folders[:-1])}"
-        raise InputError(f"{folder} is damaged or could not be read ({cause}). {advice}") from None
+        raise damaged(cause) from None
+    state = tensors(student.model, student.optimizers, step)
+    try:
+        transfer(state, folder, cluster, write=False)
+    except OSError as cause:
+        raise damaged(cause) from None
+    if memory_checksum(state, cluster) != saved_checksum:  # torch does not notice if a file is missing
+        raise damaged("its tensors are not those that were saved")
     return step
 
 
@@ -370,5 +377,5 @@ def resume_from_model(folder: Path, student: Student) -> int:
     for line in islice(metrics.read(folder.parent), step):
         examples.update({name: row["examples"] for name, row in line["sources"].items()})
     drawn = [math.ceil(examples[source.name] / recipe.packs_per_step) for source in recipe.sources]
-    student.shards = {str(number): {"drawn": drawn, "pool": []} for number in range(recipe.packs_per_step)}
+    student.data_state = {str(number): {"drawn": drawn, "pool": []} for number in range(recipe.packs_per_step)}
     return step
