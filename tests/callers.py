@@ -1,22 +1,17 @@
 """What the server's tests share: a tiny model that says what it is told to, and a caller who checks every event."""
 
-import asyncio
 import base64
 import functools
 import json
 import shutil
-import tomllib
-from pathlib import Path
 
 import numpy as np
 import pydantic
-import torch
 from openai.types.realtime import RealtimeServerEvent
+from tiny import eventually, tiny_model
 
-from model import assemble
 from serve import Pipeline
 from support.formats.chat import Slot
-from support.formats.released import Parts
 from support.server.engine import Engine
 from support.server.protocol import PCM
 from support.synthesis import tts
@@ -31,25 +26,6 @@ TIMER = {
 }
 CALL = '<call>timer{"minutes": 5}'
 STORY = "Once there was a fox. It lived in a deep dark wood. Every night it went down to the river. The end."
-
-
-def asynchronous(test):
-    """Run an async test, and fail it rather than hang."""
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 600))
-
-    return run
-
-
-@functools.cache
-def tiny_model():
-    recipe = tomllib.loads((Path(__file__).parents[1] / "recipes/toy.toml").read_text())
-    model = assemble(Parts(**recipe["model"]), seed=0).build(torch.device("cpu"), torch.float32)
-    for layer in model.decoder.layers:  # loud enough for the context to decide the reply
-        layer.self_attn.o_proj.weight.mul_(20)
-    return model
 
 
 class Scripted(Engine):
@@ -103,12 +79,6 @@ def b64(data):
 
 def user_text(text, **fields):
     return {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}], **fields}
-
-
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.002)
 
 
 class Caller:

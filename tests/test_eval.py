@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
-from callers import asynchronous, tiny_model
 from conftest import ROOT
 from PIL import Image
+from tiny import asynchronous, tiny_model
 
 import eval
 import serve

@@ -20,24 +20,10 @@ import psutil
 import pytest
 import soundfile
 import torch
-from callers import (
-    CALL,
-    EVENT,
-    STORY,
-    TIMER,
-    asynchronous,
-    b64,
-    butler,
-    eventually,
-    scripted,
-    silence,
-    speech,
-    tiny_model,
-    user_text,
-    words,
-)
+from callers import CALL, EVENT, STORY, TIMER, b64, butler, scripted, silence, speech, user_text, words
 from conftest import ROOT
 from PIL import Image
+from tiny import asynchronous, eventually, tiny_model
 
 import serve
 from generate import generate

@@ -8,7 +8,8 @@ from statistics import mean
 import aiohttp
 import openai
 import pytest
-from callers import EVENT, asynchronous, b64, silence
+from callers import EVENT, b64, silence
+from tiny import asynchronous
 
 from eval import evaluate
 from generate import fuse

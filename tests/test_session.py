@@ -8,20 +8,8 @@ from itertools import groupby
 
 import numpy as np
 import pytest
-from callers import (
-    CALL,
-    STORY,
-    TIMER,
-    Caller,
-    asynchronous,
-    b64,
-    eventually,
-    scripted,
-    silence,
-    speech,
-    user_text,
-    words,
-)
+from callers import CALL, STORY, TIMER, Caller, b64, scripted, silence, speech, user_text, words
+from tiny import asynchronous, eventually
 
 import serve
 from support.server import history, pieces

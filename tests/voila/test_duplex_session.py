@@ -6,7 +6,8 @@ import aiohttp
 import numpy as np
 import pytest
 import soundfile
-from callers import CHROMIUM, asynchronous
+from callers import CHROMIUM
+from tiny import asynchronous
 from voices import follow_a_script, noise, tiny_voila
 
 from serve import Gate, serving

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from callers import asynchronous, scripted
+from callers import scripted
+from tiny import asynchronous
 
 from examples import home
 from serve import Gate, serving

@@ -2,7 +2,8 @@
 
 import aiohttp
 import pytest
-from callers import asynchronous, scripted, tiny_model
+from callers import scripted
+from tiny import asynchronous, tiny_model
 
 from examples import home
 from serve import Gate, serving

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import soundfile
-from callers import CALL, TIMER, asynchronous, butler, scripted, silence, speech, tiny_model
+from callers import CALL, TIMER, butler, scripted, silence, speech
 from conftest import ROOT
+from tiny import asynchronous, tiny_model
 
 from serve import Gate, serving
 from support.server.protocol import PCM

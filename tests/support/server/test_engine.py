@@ -1,38 +1,29 @@
 import asyncio
 import copy
 import io
-from unittest.mock import patch
 
 import backbones
 import numpy as np
 import pytest
 import torch
-from callers import TIMER, Caller, Scripted, asynchronous, eventually, tiny_model
+from callers import TIMER, Caller, Scripted
 from PIL import Image
+from tiny import asynchronous, eventually, question, tiny_model
 
-from generate import Context, Lockstep, advance, plain_decode
+from generate import Context, advance, plain_decode
 from model import assemble
 from serve import Pipeline
 from support.formats.audio import Clip
 from support.formats.chat import Chat
 from support.formats.config import InputError
-from support.formats.conversation import Conversation, Picture, parse_tool
+from support.formats.conversation import Picture, parse_tool
 from support.formats.released import Parts
 from support.layers.attention import CACHE_PAGE
-from support.server import engine as engine_module
 from support.server import pieces
 from support.server.engine import Engine, Job, Overloaded, TooLong
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 COUNTING = " ".join(map(str, range(480)))
 PAGE_GIB = CACHE_PAGE * 2 * 2 * 32 * 4 / 2**30  # the tiny model has 2 layers of 32 channels
-
-
-def question(text, seconds=0.7):
-    clip = Clip(np.random.default_rng(len(text)).normal(0, 0.1, int(16000 * seconds)))
-    return Conversation(
-        [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "audio", "clip": clip}]}]
-    )
 
 
 async def answer(engine, conversation, **options):
@@ -43,29 +34,6 @@ async def answer(engine, conversation, **options):
 def held_gib(contexts):
     stores = {x.untyped_storage().data_ptr(): x.untyped_storage() for c in contexts for x in c.cache.layers.values()}
     return sum(store.nbytes() for store in stores.values()) / 2**30
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("short_tokens, patience", [(512, 0), (512, 2), (7, 0)])
-@asynchronous
-async def test_jobs_that_join_late_get_the_plain_loops_replies(monkeypatch, short_tokens, patience, device):
-    monkeypatch.setitem(engine_module.SHORT_TOKENS, device, short_tokens)
-    monkeypatch.setitem(engine_module.PATIENCE, device, patience)
-    monkeypatch.setitem(pieces.PIECE_ROWS, device, 9)
-    engine = Engine(copy.deepcopy(tiny_model()).to(device), 2048)
-    await engine.warm_up()
-    prompts = [engine.prompt(question(text)) for text in ("z" * 40, "0123", "QQQQ QQQ!!", "")]
-    jobs = [Job(prompt, max_tokens=30 - 5 * i) for i, prompt in enumerate(prompts)]
-
-    async def late(i):
-        await eventually(lambda: len(jobs[0].tokens) >= 4 * i or jobs[0].finish)
-        await engine.complete(jobs[i])
-
-    with patch.object(Lockstep, "step", autospec=True, side_effect=Lockstep.step) as lockstep:
-        await asyncio.gather(*map(late, range(4)))
-    assert lockstep.called
-    alone = [plain_decode(tiny_model(), job.prompt, job.max_tokens) for job in jobs]
-    assert [job.tokens for job in jobs] == alone and len({tuple(tokens[:9]) for tokens in alone}) > 1
 
 
 @asynchronous

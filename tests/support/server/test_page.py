@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 import soundfile
-from callers import CHROMIUM, TIMER, scripted, silence, speech, tiny_model
+from callers import CHROMIUM, TIMER, scripted, silence, speech
+from tiny import tiny_model
 
 from examples import home
 from serve import Gate, serving
