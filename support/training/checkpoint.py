@@ -55,7 +55,7 @@ class Student(Protocol):
     model: SpeechModel
     optimizers: list[Optimizer]
     tools: list[dict] | None
-    shards: dict[str, dict]
+    data_state: dict[str, dict]
 
 
 @contextmanager
