@@ -3,13 +3,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release of torch that `make lock` pins. pip picks its build: CUDA on Linux, Metal on a Mac.
 TORCH := 2.13.0
-# Human speech to score on, or for an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
+# Human speech to score on, or for listener and an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
 DATA ?=
+# Human speech that is no request, on which quickstart and barista count false calls
+OTHER ?=
+# Human speech for listener to score on
+DEV ?=
+# The model that barista starts from: the listener if it has been made. With FROM= it starts from nothing.
+FROM ?= $(wildcard runs/listener/model)
 
-.PHONY: quickstart barista an4 ablation voila test lint gpu-check lock
+.PHONY: quickstart listener barista an4 ablation voila test lint gpu-check lock
 
 quickstart: .venv/core
-	$(BIN)/python -m examples.quickstart $(if $(DATA),--data $(DATA))
+	$(BIN)/python -m examples.quickstart $(if $(DATA),--data $(DATA)) $(if $(OTHER),--other $(OTHER))
+
+listener: .venv/synth
+	$(BIN)/python -m examples.listener $(if $(DATA),--data $(DATA)) $(if $(DEV),--dev $(DEV))
 
 ablation: .venv/core
 	$(BIN)/python -m examples.ablation $(if $(DATA),--data $(DATA))
@@ -21,10 +30,15 @@ voila: .venv/synth
 barista: .venv/core
 	$(if $(DATA),$(BIN)/python data.py $(DATA))
 	$(BIN)/python examples/barista.py runs/barista
+	$(BIN)/python -m examples.declines runs/barista/chats.jsonl runs/barista/declines.jsonl --count 500
 	$(BIN)/python data.py runs/barista/chats.jsonl --show 1
 	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.9 1.6 --recogniser None
-	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned
+	$(BIN)/python synth.py runs/barista/declines.jsonl runs/barista/declines --recogniser None
+	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned $(if $(FROM),--start $(FROM))
 	$(BIN)/python train.py recipes/barista-2.toml --out runs/barista
+	$(BIN)/python synth.py runs/barista/labels.jsonl runs/barista/labels --voices piper:en_US-john-medium --recogniser None
+	$(BIN)/python eval.py tools runs/barista/model runs/barista/labels --json runs/barista/labels.json
+	$(if $(OTHER),$(BIN)/python -m examples.false_calls runs/barista/model $(OTHER) --json runs/barista/false-calls.json)
 ifeq ($(DATA),)
 	$(BIN)/python synth.py runs/barista/test.jsonl runs/barista/test --voices piper:en_GB-cori-high --recogniser None
 	@echo "No DATA= was given, so this score is synthetic: sentences, schemas and a voice kept out of training."

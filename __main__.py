@@ -6,6 +6,9 @@ from pathlib import Path
 
 COMMANDS = {
     "quickstart": "examples.quickstart",
+    "listener": "examples.listener",
+    "declines": "examples.declines",
+    "false_calls": "examples.false_calls",
     "ablation": "examples.ablation",
     "align": "align",
     "train": "train",

@@ -8,34 +8,42 @@ of " kitchen". That needs only the decoder's table, so a pass costs a fiftieth a
 CTC (Graves et al., 2006) sums over every way to place the words among the audio tokens. Its blank,
 for the tokens between words, is a space. The decoder can then nearly read speech as text.
 
-Shapes: A audio tokens, W distinct text tokens in the transcripts, S frames, C encoder width,
+Shapes: A audio tokens, W text tokens that a batch chooses among, S frames, C encoder width,
 D decoder width.
 """
 
-import json
 import random
-from dataclasses import asdict, dataclass
+import shutil
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 
 import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
+from tqdm import tqdm
 
-from data import Mixture, Source, make_example
+from data import Draw, Mixture, Source, make_example
 from model import SpeechModel, assemble, save
 from support.formats import inputs
 from support.formats.chat import Chat
-from support.formats.config import InputError, cli, difference, located, read_toml
+from support.formats.config import InputError, cli, located, read_toml
 from support.formats.released import Parts
 from support.layers.hardware import hardware
+from support.training import heard
+from support.training.heard import Heard
+from train import fit_encoder_norm
 
-SHARPNESS = 20  # turns cosines into logits
+SHARPNESS = 30  # turns cosines into logits
+PULL = 2  # the weight of being near a word, beside that of being nearest to it
+COMMON_TOKENS = 2**14  # a tokenizer numbers the commonest first
+RIVALS = 1000  # random tokens that a batch must tell from its own
 WARMUP_STEPS = 30
-MAX_CACHE_BYTES = 8 * 2**30
-Heard = tuple[list[Tensor], list[int]]  # a clip's chunks of frames, and its transcript's tokens
+SAVE_EVERY = 500  # steps
+SHARD = 256  # draws whose frames share a file
+ENCODER_SAMPLES = 500_000  # about 30 s of sound go through the encoder at once
 
 
 @dataclass
@@ -55,61 +63,64 @@ class Alignment:
             raise InputError("give [[sources]], and positive clips, steps and batch_size")
         if not 0 < self.learning_rate < 1:
             raise InputError("learning_rate must be between 0 and 1")
-        if self.model.path:
-            raise InputError("aligning makes a new projector: give an encoder and a decoder")
 
 
 def plain(text: str) -> str:
     """The words, without what cannot be heard. Names keep their capitals, and so their tokens."""
     # Unlike re's, regex's \w holds the combining marks, such as the vowel signs of Hindi.
     text = " ".join(regex.findall(r"[\pL\pN_'][\w\pN']*", text))
-    text = text.lower() if text.isupper() else text[:1].lower() + text[1:]
+    if text.isupper() and len(text) > 1:
+        text = text.lower()
+    elif not regex.match(r"I\b", text):
+        text = text[:1].lower() + text[1:]
     return "".join(" " + word for word in text.split())
 
 
 @torch.no_grad()
-def encode_clips(model: SpeechModel, recipe: Alignment) -> list[Heard]:
-    """The encoder is frozen, so it runs once for all the passes."""
-    mixture = Mixture(recipe.sources, partial(make_example, Chat(model)), recipe.seed)
-    rng = random.Random(recipe.seed)
-    drawn = [0] * len(recipe.sources)
-    waveforms: list[Tensor] = []  # waiting for the encoder
-    encoded: list[list[Tensor]] = []
-    transcripts: list[list[int]] = []
-    cached_bytes = 0
-    for i in trange(recipe.clips, desc="listening", unit="clip", mininterval=1):
-        [source] = rng.choices(range(len(drawn)), [source.weight for source in recipe.sources])
-        conversation = mixture.conversation(source, drawn[source])
-        drawn[source] += 1
+def encode(model: SpeechModel, mixture: Mixture, draws: list[Draw]) -> list[Heard]:
+    clips = []
+    waiting: list[tuple[Tensor, list[int], int]] = []  # for the encoder
+    for source, draw in draws:
+        conversation = mixture.conversation(source, draw)
         with located(conversation.where):
             for part in conversation.parts("audio"):
                 if part["text"] is None:
                     raise InputError('a clip has no "text" to align it with')
-                waveforms.append(model.waveform(part["clip"]))
-                transcripts.append(model.tokenizer.encode(plain(part["text"])))
-        at_once = 16 if encoded else 64  # the first batch also fits the encoder's norm
-        if waveforms and (len(waveforms) >= at_once or i == recipe.clips - 1):
-            if not encoded and recipe.model.fit_encoder_norm:
-                model.encoder.fit_norm(waveforms)
-            chunks = model.encoder(waveforms)
-            cached_bytes += sum(chunk.nbytes for chunk in chunks)
-            if cached_bytes > MAX_CACHE_BYTES:
-                raise InputError(f"{i} clips fill {MAX_CACHE_BYTES >> 30} GiB: ask for fewer clips")
-            for waveform in waveforms:
-                encoded.append([chunks.pop(0) for _ in model.encoder.lengths(len(waveform))])
-            waveforms = []
-    if not any(transcripts):
+                tokens = model.tokenizer.encode(plain(part["text"]))
+                waiting.append((model.waveform(part["clip"]), tokens, source))
+        waveforms = [waveform for waveform, _, _ in waiting]
+        if sum(map(len, waveforms)) >= ENCODER_SAMPLES or (source, draw) == draws[-1]:
+            chunks = iter(model.encoder(waveforms))
+            for waveform, tokens, origin in waiting:
+                frames = torch.cat([next(chunks) for _ in model.encoder.lengths(len(waveform))])
+                clips.append(Heard(frames.to("cpu", torch.float16), tokens, origin))
+            waiting = []
+    return clips
+
+
+def listen(model: SpeechModel, recipe: Alignment, folder: Path) -> list[Heard]:
+    """The encoder is frozen, so it runs once for all the passes. Its frames stay on disk."""
+    mixture = Mixture(recipe.sources, partial(make_example, Chat(model)), recipe.seed)
+    if recipe.model.encoder and recipe.model.fit_encoder_norm:
+        fit_encoder_norm(model, mixture)
+    draws = list(islice(mixture.draws(0, [0] * len(recipe.sources)), recipe.clips))
+    clips = []
+    for start in tqdm(range(0, len(draws), SHARD), "listening", unit="shard", mininterval=1):
+        path = folder / f"{start}.json"
+        if not path.exists():
+            heard.write_shard(path, encode(model, mixture, draws[start : start + SHARD]))
+        clips += heard.read_shard(path)
+    if not any(clip.tokens for clip in clips):
         raise InputError("the sources have no clip with a transcript")
-    return list(zip(encoded, transcripts))
+    return clips
 
 
-def jitter(chunks: list[Tensor], rng: random.Random) -> list[Tensor]:
+def jitter(frames: Tensor, rng: random.Random) -> Tensor:
     """Cheap augmentation: start a little late, change the pace, drop a tenth of the channels."""
-    kept = (torch.rand(chunks[0].shape[1], device=chunks[0].device) > 0.1).to(chunks[0].dtype)
-    start, pace = 5 * rng.random(), rng.uniform(0.8, 1.1)
-    return [
-        x[torch.arange(min(start, len(x) - 1), len(x) - 0.5, pace).long()] * kept for x in chunks
-    ]
+    S, C = frames.shape
+    start, pace = min(5 * rng.random(), S - 1), rng.uniform(0.8, 1.1)
+    kept = torch.rand(C) > 0.1
+    return frames[torch.arange(start, S - 0.5, pace).long()] * kept
 
 
 class Coarse(nn.Module):
@@ -124,6 +135,8 @@ class Coarse(nn.Module):
         self.groups = stack_factor // self.pool
         width = full.in_features // self.pool
         self.linear = nn.Linear(width, full.out_features, False, full.weight.device)
+        by_frame = full.weight.detach().unflatten(1, (self.groups, self.pool, -1))
+        self.linear.weight.data = by_frame.sum(2).flatten(1)  # it starts from what `full` knows
 
     def forward(self, stacks: Tensor) -> Tensor:
         return self.linear(stacks.unflatten(1, (self.groups, self.pool, -1)).mean(2).flatten(1))
@@ -134,32 +147,52 @@ class Coarse(nn.Module):
         return by_group.repeat_interleave(self.pool, 1).flatten(1) / self.pool
 
 
+class Whitening:
+    """Embeddings crowd along a few directions. With those shrunk, words differ more."""
+
+    def __init__(self, model: SpeechModel) -> None:
+        ids = torch.arange(min(len(model.decoder.head), COMMON_TOKENS), device=model.device)
+        table = model.decoder.embed(ids).float()
+        variances, directions = torch.linalg.eigh(torch.cov(table.T))
+        self.mean = table.mean(0)  # (D,)
+        self.matrix = directions / (variances + 0.05 * variances.mean()).sqrt()  # (D, D)
+
+    def __call__(self, embeds: Tensor) -> Tensor:
+        """Rows of length 1, so that the product of two is their cosine."""
+        return F.normalize((embeds.float() - self.mean) @ self.matrix, dim=-1)
+
+
 def alignment_loss(
-    embeds: Tensor, lengths: list[int], table: Tensor, words: list[list[int]], pull: float
+    embeds: Tensor,
+    lengths: list[int],
+    table: Tensor,
+    words: list[list[int]],
+    whiten: Whitening,
+    pull: float,
 ) -> Tensor:
     """`embeds` is (A, D), for clips of these `lengths`.
 
-    `words` index the unit rows of `table`, which is (W, D). Row 0 is the blank.
+    `words` index the rows of `table`, which is (W, D). Row 0 is the blank.
     """
-    cosines = F.normalize(embeds.float(), dim=-1) @ table.T  # (A, W)
-    log_probs = (SHARPNESS * cosines).log_softmax(-1)
+    log_probs = (SHARPNESS * whiten(embeds) @ whiten(table).T).log_softmax(-1)  # (A, W)
     padded = torch.nn.utils.rnn.pad_sequence(list(log_probs.split(lengths)))
     targets = table.new_tensor([word for clip in words for word in clip], dtype=torch.long)
     # A clip with more words than tokens cannot be aligned, and is left out.
     sizes, counts = torch.tensor([lengths, [len(clip) for clip in words]])
     ctc = F.ctc_loss(padded, targets, sizes, counts, reduction="sum", zero_infinity=True)
     # CTC is satisfied once the right word is the nearest. The decoder needs it to be near.
-    distance = 1 - (log_probs.detach().exp() * cosines).sum(-1).mean()
+    heard_words = log_probs.detach().exp() @ F.normalize(table, dim=-1)  # (A, D)
+    distance = 1 - (F.normalize(embeds.float(), dim=-1) * heard_words).sum(-1).mean()
     return ctc / len(embeds) + pull * distance
 
 
-def fit(model: SpeechModel, clips: list[Heard], recipe: Alignment) -> None:
+def fit(
+    model: SpeechModel, clips: list[Heard], recipe: Alignment, checkpoint: Path | None = None
+) -> None:
     blank = model.tokenizer.encode(" ")[-1]
-    vocabulary = [blank, *sorted({token for _, tokens in clips for token in tokens} - {blank})]
-    row = {token: i for i, token in enumerate(vocabulary)}
-    table = model.decoder.embed(torch.tensor(vocabulary, device=model.device))
-    in_bf16 = table.dtype == torch.bfloat16
-    table = F.normalize(table.float(), dim=-1)
+    vocabulary = sorted({token for clip in clips for token in clip.tokens})
+    whiten = Whitening(model)
+    in_bf16 = model.decoder.head.dtype == torch.bfloat16
 
     projector = model.projector
     full, coarse = projector.linear_1, Coarse(projector.linear_1, projector.stack_factor)
@@ -169,15 +202,25 @@ def fit(model: SpeechModel, clips: list[Heard], recipe: Alignment) -> None:
     parameters = list(projector.parameters())
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
-    rng = random.Random(recipe.seed)
-    for step in (bar := trange(recipe.steps, desc="aligning", unit="step", mininterval=1)):
-        drawn = rng.choices(clips, k=recipe.batch_size)
-        batch = [(jitter(chunks, rng), tokens) for chunks, tokens in drawn]
+    steps = range(heard.resume(checkpoint, projector, optimizer), recipe.steps)
+    for step in (bar := tqdm(steps, "aligning", unit="step", mininterval=1)):
+        rng = random.Random(f"{recipe.seed} {step}")  # so that a resumed run draws the same
+        torch.manual_seed(rng.getrandbits(63))
+        batch = rng.choices(clips, k=recipe.batch_size)
+        frames = [jitter(clip.frames, rng).to(model.device) for clip in batch]
+        lengths = [projector.count(len(x)) for x in frames]
         with torch.autocast(model.device.type, torch.bfloat16, enabled=in_bf16):
-            embeds = projector([frames for chunks, _ in batch for frames in chunks])
-        lengths = [sum(projector.count(len(frames)) for frames in chunks) for chunks, _ in batch]
-        words = [[row[token] for token in tokens if token != blank] for _, tokens in batch]
-        loss = alignment_loss(embeds, lengths, table, words, pull=min(1, 2 * step / recipe.steps))
+            embeds = projector(frames)  # (A, D)
+
+        # A sampled softmax: a step costs the same however many words the corpus has.
+        rivals = rng.sample(vocabulary, min(RIVALS, len(vocabulary)))
+        said = [token for clip in batch for token in clip.tokens]
+        column = {token: i for i, token in enumerate(dict.fromkeys([blank, *said, *rivals]))}
+        table = model.decoder.embed(torch.tensor([*column], device=model.device)).float()  # (W, D)
+        words = [[column[token] for token in clip.tokens if token != blank] for clip in batch]
+        pull = PULL * min(1, 2 * step / recipe.steps)
+        loss = alignment_loss(embeds, lengths, table, words, whiten, pull)
+
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         share = min((step + 1) / WARMUP_STEPS, 1 - step / recipe.steps)
@@ -185,39 +228,57 @@ def fit(model: SpeechModel, clips: list[Heard], recipe: Alignment) -> None:
         optimizer.step()
         optimizer.zero_grad()
         bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-    full.weight.copy_(coarse.full_weight().detach())
+        if checkpoint and (step + 1) % SAVE_EVERY == 0:
+            heard.save_checkpoint(checkpoint, step + 1, projector, optimizer)
+    full.weight.data.copy_(coarse.full_weight())
     projector.linear_1 = full
+
+
+@torch.no_grad()
+def nearest_words(model: SpeechModel, clips: list[Tensor]) -> list[str]:
+    """Each clip's frames -> what the projector hears: each token's nearest word (greedy CTC)."""
+    whiten, blank = Whitening(model), model.tokenizer.encode(" ")[-1]
+    table = whiten(model.decoder.embed(torch.arange(len(model.decoder.head), device=model.device)))
+    embeds = whiten(model.projector(clips))  # (A, D)
+    nearest = torch.cat([(rows @ table.T).argmax(-1) for rows in embeds.split(1024)])
+    texts = []
+    for tokens in nearest.split([model.projector.count(len(frames)) for frames in clips]):
+        words = [token for token, _ in groupby(tokens.tolist()) if token != blank]
+        texts.append(model.tokenizer.decode(words))
+    return texts
+
+
+def new_model(recipe: Alignment) -> SpeechModel:
+    device, dtype = hardware()
+    blueprint = assemble(recipe.model, recipe.seed)
+    model = blueprint.on_meta().to(dtype).requires_grad_(False)
+    model.projector.float()
+    return blueprint.load_weights(model, device)
 
 
 def align(recipe: Alignment, out: Path) -> None:
     record = inputs.record(recipe, finished=out.exists())
     if out.exists():
-        config = out / "config.json"
-        made = json.loads(config.read_bytes()).get("alignment", {}) if config.exists() else {}
-        same_inputs = inputs.unchanged(made.get("inputs", {}), record)
-        if difference(made.get("recipe"), recipe, free=same_inputs):
-            raise InputError(f"{out} holds other work; choose another --out, or remove it")
-        inputs.check_finished(out, made["inputs"], record)
+        heard.check_same(out, recipe, record)
         return print(f"{out} is finished already")
-    device, dtype = hardware()
-    blueprint = assemble(recipe.model, recipe.seed)
-    model = blueprint.on_meta().to(dtype).requires_grad_(False)
-    model.projector.float()
-    blueprint.load_weights(model, device)
-    torch.manual_seed(recipe.seed)
-    fit(model, encode_clips(model, recipe), recipe)
+    model = new_model(recipe)
+    folder = heard.open_folder(out, recipe, record)
+    fit(model, listen(model, recipe, folder), recipe, folder / "checkpoint.safetensors")
     model.config["alignment"] = {"recipe": asdict(recipe), "inputs": record}
     save(model, out)
+    shutil.rmtree(folder)
 
 
-def main(recipe: Path, /, out: Path) -> None:
+def main(recipe: Path, /, out: Path, start: str | None = None) -> None:
     """Make a model whose projector is aligned with the decoder's words, for train.py to start from.
 
     Args:
         recipe: A TOML file, such as recipes/quickstart-0.toml.
-        out: The model's folder.
+        out: The model's folder. The same command again resumes.
+        start: A saved model to teach more words, in place of the recipe's [model].
     """
-    align(read_toml(Alignment, recipe), out)
+    settings = read_toml(Alignment, recipe)
+    align(replace(settings, model=Parts(start)) if start else settings, out)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map
 from benchmarks.timing import result
 from data import Mixture, Source, batches, make_example
 from examples import home
+from examples.grammar import say
 from model import SpeechModel, assemble
 from support.formats import audio
 from support.formats.chat import Chat
@@ -51,7 +52,7 @@ def row(rng: random.Random, turns: int, words: int, tools: list[dict]) -> dict:
     messages = []
     for _ in range(turns):
         clip = {"type": "audio", "path": f"{rng.randrange(CLIPS)}.flac", "text": text(18)}
-        messages += [home.say("user", [clip]), home.say("assistant", text(words))]
+        messages += [say("user", [clip]), say("assistant", text(words))]
     return {"messages": messages, "tools": tools}
 
 

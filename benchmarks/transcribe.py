@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.timing import race, result
 from examples import home
-from examples.quickstart import word_error_rate
+from examples.steps import word_error_rate
 from generate import fuse, generate
 from model import load
 from serve import QUICKSTART

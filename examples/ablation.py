@@ -13,6 +13,7 @@ import numpy as np
 
 from eval import bootstrap, estimate, marks
 from examples import quickstart
+from examples.steps import ONLY_SYNTHETIC, check_human_speech, recipe_for
 from model import load
 from support.formats import inputs
 from support.formats.config import InputError, cli, difference, replacing
@@ -131,8 +132,8 @@ def main(
     """
     if seeds < 1:
         raise InputError("--seeds must be 1 or more")
-    recipe = replace(quickstart.recipe_for(Recipe, "quickstart-2.toml", start), steps=steps)
-    quickstart.check_human_speech(data)
+    recipe = replace(recipe_for(Recipe, "quickstart-2.toml", start), steps=steps)
+    check_human_speech(data)
     quickstart.prepare(start, scale)
     runs: dict[str, list[dict]] = {arm: [] for arm in ARMS}
     for seed in range(seeds):
@@ -145,7 +146,7 @@ def main(
     plot(report, out / "ablation.png")
     print(f"\n{seeds} seed(s) of {steps} steps, with 95% intervals:\n\n{table(report)}")
     if not data:
-        print(quickstart.ONLY_SYNTHETIC)
+        print(ONLY_SYNTHETIC)
 
 
 if __name__ == "__main__":

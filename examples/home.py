@@ -1,8 +1,8 @@
-"""The quickstart's world, as text: a home assistant's tools, and things that people say to it.
+"""The quickstart's world, as text: a home assistant's tools, and the plainest things that people say to it.
 
-Sentences come from small grammars, in which [a|b] is a choice. Whether a sentence is for training or for testing
-depends only on its words, so none is ever in both. Numbers are written as the tools take them, in digits: the
-projector then learns to hear "forty five" as 45, and the decoder has only to copy it.
+wordings.py has the rest of what they say. Whether a sentence is for training or for testing depends only on its words,
+so none is ever in both. Numbers are written as the tools take them, in digits: the projector then learns to hear
+"forty five" as 45, and the decoder has only to copy it.
 """
 
 import itertools
@@ -12,23 +12,26 @@ import re
 import zlib
 from collections.abc import Callable
 
+from examples.grammar import call, exchange, expand, is_question, say, sentence
+
+Kind = Callable[[random.Random], list[dict]]  # draws a chat
 ROOMS = ["kitchen", "bedroom", "bathroom", "living room", "office", "garage", "hallway"]
 CITIES = ["London", "Paris", "Berlin", "Madrid", "Tokyo", "Sydney", "Chicago", "Boston", "New York", "Toronto"]
 GENRES = ["jazz", "rock", "classical", "pop", "country", "blues"]
 
 
-def tool(name: str, **properties: str) -> dict:
+def tool(name: str, optional: bool = False, **properties: str) -> dict:
     typed = {key: {"type": kind} for key, kind in properties.items()}
-    schema = {"type": "object", "properties": typed, "required": [*properties]}
+    schema = {"type": "object", "properties": typed, "required": [] if optional else [*properties]}
     return {"type": "function", "function": {"name": name, "description": "", "parameters": schema}}
 
 
 TOOLS = [
-    tool("timer", minutes="integer"),
+    tool("timer", optional=True, hours="integer", minutes="integer", seconds="integer", cancel="boolean"),
     tool("lights", room="string", on="boolean"),
     tool("thermostat", degrees="integer"),
     tool("weather", city="string"),
-    tool("music", genre="string"),
+    tool("music", optional=True, genre="string", stop="boolean"),
 ]
 REQUESTS = {
     "timer": [
@@ -71,6 +74,13 @@ SMALL_TALK = {
     "[open|close|lock|clean] the [door|window|curtains|car]": "Sorry, I can't do that.",
 }
 NOT_HEARD = "Sorry, I didn't catch that."
+FAILED = "Sorry, that didn't work."
+ERRORS = [
+    "error: [there is no such [room|device|city]|the device is offline|timed out|not found|nothing was done]",
+    "error: there is no room called {room}",
+    "[Error|ERROR|failed|Failed]: [no connection|permission denied|invalid value|unknown argument]",
+    '{{"error": "[unavailable|not found|bad request|rate limit]"}}',
+]
 EXAMPLES = [
     "Set a timer for ten minutes.",
     "Turn on the kitchen lights.",
@@ -95,53 +105,58 @@ UNSEEN = (
 )
 
 
-def expand(grammar: str, rng: random.Random) -> str:
-    return re.sub(r"\[(.*?)\]", lambda choices: rng.choice(choices[1].split("|")), grammar)
-
-
-def sentence(text: str) -> str:
-    asks = re.match(r"(?i)(hello, |hi, )?(what|how|who|is|will|do|can|could|why)\b", text)
-    return text[0].upper() + text[1:] + ("?" if asks else ".")
-
-
 def held_out(text: str) -> bool:
     """Fillers such as "please" and "hey" are ignored, so that near copies fall on the same side."""
     core = re.sub(r"\b(hey|okay|please|can you|could you|now|today)\b|\W", "", text.lower())
     return zlib.crc32(core.encode()) % 8 == 0
 
 
-def say(role: str, content: str | list[dict]) -> dict:
-    return {"role": role, "content": content}
+def draw_slots(rng: random.Random) -> dict:
+    minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
+    return {
+        "minutes": minutes,
+        "unit": "minute" if minutes == 1 else "minutes",
+        "time": {"minutes": minutes},
+        "degrees": rng.choice([rng.randint(15, 29), rng.randint(60, 79)]),
+        "room": rng.choice(ROOMS),
+        "on": rng.choice(["on", "off"]),
+        "city": rng.choice(CITIES),
+        "genre": rng.choice(GENRES),
+    }
+
+
+def spell_time(time: dict[str, int]) -> str:
+    """{"hours": 1, "minutes": 20} -> "1 hour and 20 minutes"."""
+    return " and ".join(f"{count} {unit[:-1] if count == 1 else unit}" for unit, count in time.items())
+
+
+def carry_out(text: str, intent: str, slots: dict, rng: random.Random, fails: bool = False) -> list[dict]:
+    """A request, the call, its result, and the spoken reply to that."""
+    room, on, degrees, city, genre = (slots[name] for name in ("room", "on", "degrees", "city", "genre"))
+    sky, outside = rng.choice(["sunny", "cloudy", "raining"]), rng.randint(0, 35)
+    name, arguments, reply = {
+        "timer": ("timer", slots["time"], f"Timer set for {spell_time(slots['time'])}."),
+        "cancel": ("timer", {"cancel": True}, "Timer cancelled."),
+        "lights": ("lights", {"room": room, "on": on == "on"}, f"The {room} lights are {on}."),
+        "thermostat": ("thermostat", {"degrees": degrees}, f"Heating set to {degrees} degrees."),
+        "weather": ("weather", {"city": city}, f"It's {sky} and {outside} degrees in {city}."),
+        "music": ("music", {"genre": genre}, f"Playing {genre}."),
+        "stop": ("music", {"stop": True}, "Music stopped."),
+    }[intent]
+    result = json.dumps({"sky": sky, "degrees": outside}) if name == "weather" else "ok"
+    if fails:
+        result, reply = expand(rng.choice(ERRORS), rng).format(**slots), FAILED
+    return [say("user", text), call(name, arguments), say("tool", result), say("assistant", reply)]
 
 
 def command(rng: random.Random, names: tuple[str, ...] = tuple(REQUESTS)) -> list[dict]:
-    """A request, the call, its result, and the spoken reply to that."""
-    name = rng.choice(names)
-    minutes = rng.choice([rng.randint(1, 15), rng.randint(1, 60), 5 * rng.randint(1, 12)])
-    degrees = rng.choice([rng.randint(15, 29), rng.randint(60, 79)])
-    sky = rng.choice(["sunny", "cloudy", "raining"])
-    room, on = rng.choice(ROOMS), rng.random() < 0.5
-    city, genre = rng.choice(CITIES), rng.choice(GENRES)
-    outside = rng.randint(0, 35)
-    unit = "minute" if minutes == 1 else "minutes"
-    state = "on" if on else "off"
-    forecast = json.dumps({"sky": sky, "degrees": outside})
-    arguments, result, reply = {
-        "timer": ({"minutes": minutes}, "ok", f"Timer set for {minutes} {unit}."),
-        "lights": ({"room": room, "on": on}, "ok", f"The {room} lights are {state}."),
-        "thermostat": ({"degrees": degrees}, "ok", f"Heating set to {degrees} degrees."),
-        "weather": ({"city": city}, forecast, f"It's {sky} and {outside} degrees in {city}."),
-        "music": ({"genre": genre}, "ok", f"Playing {genre}."),
-    }[name]
-    slots = dict(minutes=minutes, unit=unit, degrees=degrees, room=room, on=state, city=city, genre=genre)
+    name, slots = rng.choice(names), draw_slots(rng)
     text = expand(rng.choice(REQUESTS[name]), rng).format(**slots)
-    asks = sentence(text).endswith("?") or text.startswith(("I", "let's"))
-    opening = "[||||hey, |okay, ]" if asks else "[|||||please |can you |could you |hey, |okay, ]"
-    text = expand(opening, rng) + text
-    text += "" if "please" in text else expand("[|||||||, please| now]", rng)
-    function = {"name": name, "arguments": arguments}
-    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
-    return [say("user", sentence(text)), call, say("tool", result), say("assistant", reply)]
+    is_order = not (is_question(text) or text.startswith(("I", "let's")))
+    opening = "[|||||please|can you|could you|hey,|okay,]" if is_order else "[||||hey,|okay,]"
+    text = expand(f"{opening} {text}", rng)
+    text += "" if "please" in text else rng.choice([*7 * [""], ", please", " now"])
+    return carry_out(sentence(text), name, slots, rng)
 
 
 def practice(rng: random.Random) -> list[dict]:
@@ -152,7 +167,7 @@ def practice(rng: random.Random) -> list[dict]:
 def amount(rng: random.Random) -> list[dict]:
     """Short clips of what is hardest to hear: "sixteen" has its digits backwards, and sounds like "sixty"."""
     number = rng.choice([rng.randint(10, 19), rng.randint(10, 79)])
-    return [say("user", expand(f"[for |to |in |]{number} [minutes|degrees].", rng))]
+    return [say("user", expand(f"[for |to |in |]{number} [minutes|minutes|degrees|degrees|seconds].", rng))]
 
 
 def digits(rng: random.Random) -> list[dict]:
@@ -162,7 +177,7 @@ def digits(rng: random.Random) -> list[dict]:
 
 def small_talk(rng: random.Random) -> list[dict]:
     grammar, reply = rng.choice(list(SMALL_TALK.items()))
-    return [say("user", sentence(expand(grammar, rng))), say("assistant", reply)]
+    return exchange(expand(grammar, rng), reply)
 
 
 def general(rng: random.Random) -> list[dict]:
@@ -175,9 +190,9 @@ def unseen(count: int = 32) -> list[list[dict]]:
     return [[say("user", text)] for text in [*texts][:count]]
 
 
-def chats(kind: Callable, count: int, test: bool = False) -> list[list[dict]]:
+def chats(kind: Kind, count: int, test: bool = False, seed: str = "") -> list[list[dict]]:
     """Bare numbers are never held out, or a whole number might be."""
-    rng, found = random.Random(f"{kind.__name__} {test}"), list[list[dict]]()
+    rng, found = random.Random(f"{seed or kind.__name__} {test}"), list[list[dict]]()
     while len(found) < count:
         messages = kind(rng)
         if kind in (digits, amount) or held_out(messages[0]["content"]) == test:
@@ -191,8 +206,8 @@ def tasks() -> list[dict]:
     by_sentence = {chat[0]["content"]: chat for chat in chats(small_talk, 40, test=True)}
     talk = itertools.cycle(by_sentence.values())
 
-    def called(exchange: list[dict]) -> str:
-        return exchange[1]["tool_calls"][0]["function"]["name"]
+    def called(chat: list[dict]) -> str:
+        return chat[1]["tool_calls"][0]["function"]["name"]
 
     scripts = []
     for _ in range(10):

@@ -20,6 +20,7 @@ import numpy as np
 from tqdm import tqdm
 
 from examples import home
+from examples.grammar import say
 from support.formats import audio
 from support.formats.conversation import SAY, TRANSCRIBE
 from support.formats.tables import write_rows
@@ -127,10 +128,10 @@ def each(function: Callable, data: Path, name: str, jobs: list[tuple]) -> list:
 
 
 def chat(asked: list, answer: list, voice: str | None = None, persona: str = "") -> dict:
-    messages = [home.say("system", persona)] if persona else []
+    messages = [say("system", persona)] if persona else []
     for role, content in ("user", asked), ("assistant", answer):
         parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
-        messages.append(home.say(role, parts))
+        messages.append(say(role, parts))
     return {"messages": messages} | ({"voice": voice} if voice else {})
 
 

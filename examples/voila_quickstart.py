@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from examples import home, quickstart, voila_data
-from examples.quickstart import recipe_for, scaled
+from examples import home, steps, voila_data
+from examples.steps import recipe_for, scaled
 from support.formats import audio
 from support.formats.config import InputError, cli
 from support.formats.conversation import SAY
@@ -62,7 +62,7 @@ def unseen_voice(pipeline: VoilaPipeline, out: Path, rows: list, recognise: Reco
     texts = [row.parts("audio")[0]["text"] for row in rows]
     said = [speech.heard for speech in pipeline.reply((request(SAY + text), voice) for text in texts)]
     audio.write(sample := out / "samples/unseen-voice.flac", np.concatenate(said))
-    scores: dict = {"wer": quickstart.word_error_rate(texts, recognise(said))}
+    scores: dict = {"wer": steps.word_error_rate(texts, recognise(said))}
     try:
         result = np.array(library.make(sample))
     except InputError as error:  # a barely trained model may say too little for a voice to be measured
@@ -126,14 +126,14 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> No
         scale: Multiplies the data and the steps. 0.001 only shows that every step runs.
     """
     start = time.monotonic()
-    first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale, OUT) for n in (1, 2))
-    quickstart.check_human_speech(data)
+    first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale) for n in (1, 2))
+    steps.check_human_speech(data)
     # Every part is loaded now, so that a broken install fails in seconds.
     encoder, recognise = CorpusEncoder(), whisper(SMALL_ENCODER, "en")
     for voice in (voila_data.MAN, voila_data.WOMAN, voila_data.UNSEEN):
         speak_timed("Hello.", voice, 1.0, codec.RATE)
     scoring.recognition("Hello.", "Hello.")
-    quickstart.keep_to_scale(out, scale)
+    steps.keep_to_scale(out, scale)
     prepare(out, first, encoder, scale)
     print("4/5: training, in two stages")
     train(first, out / "stage1")
@@ -145,7 +145,7 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> No
         lines = (f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float))
         print(f"\n{task}", *lines, sep="\n")
     if not data:
-        print(quickstart.ONLY_SYNTHETIC)
+        print(steps.ONLY_SYNTHETIC)
     print(f"\nListen to {out}/samples, or call it: nanovoice serve {out}/model")
     print(f"This took {(time.monotonic() - start) / 60:.1f} minutes.")
 

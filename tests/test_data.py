@@ -199,6 +199,24 @@ def test_the_survey_lists_bad_rows(corpus, capsys, path, status, words):
     assert stop.value.code == status and words in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "chats, warnings", [([2], ["again", "anything"]), ([4], ["anything"]), ([4, 0], []), ([0], [])]
+)
+def test_the_survey_warns_of_a_corpus_that_teaches_calling_for_ever_or_for_everything(
+    tmp_path, capsys, chats, warnings
+):
+    asked, reply = {"role": "user", "content": "Go."}, {"role": "assistant", "content": "Fine."}
+    call = {"role": "assistant", "tool_calls": [{"name": "go", "arguments": {}}]}
+    exchange = [asked, call, {"role": "tool", "content": "ok"}, reply]
+    rows = [{"messages": exchange[:length] or [asked, reply], "tools": [{"name": "go"}]} for length in chats]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(SystemExit) as stop:
+        data.main(tmp_path / "chats.jsonl")
+    lines = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 0 and len(lines) == len(warnings)
+    assert all(word in line for word, line in zip(warnings, lines))
+
+
 def test_the_survey_draws_both_views_with_the_loss_mask(toy):
     heard, read = (survey.draw(Chat(toy), ToyCorpus("chats")[0], text_view) for text_view in (False, True))
     word = ToyCorpus("chats")[0].parts("audio")[0]["text"]

@@ -147,6 +147,12 @@ def test_a_prefix_trains_only_what_is_under_it(whole, tmp_path):
     assert changed(run(recipe, tmp_path), recipe) == names
 
 
+def test_a_wildcard_trains_the_same_part_of_every_layer(whole, tmp_path):
+    recipe = replace(SHORT, model=Parts(str(whole / "model")), train=["decoder.layers.*.mlp.up_proj"], steps=1)
+    names = {f"language_model.model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)}
+    assert changed(run(recipe, tmp_path), recipe) == names
+
+
 def test_stopping_twice_and_switching_activation_checkpointing_changes_nothing(whole, tmp_path):
     out = tmp_path / "run"
     assert stopped(SHORT, out, 3).name == "checkpoint-3"
@@ -331,6 +337,7 @@ def offline(monkeypatch, tmp_path):
         ("apriel-1", plan.Machines(8, 8), 2, "of which 47,723,264 learn"),
         ("apriel-2", plan.Machines(8, 8), 2, "52,646,903,808 tokens"),
         ("one-gpu", plan.Machines(), 0, "each student"),
+        ("librispeech-2", plan.Machines(gpu_gib=24), 0, "each student"),
     ],
 )
 def test_the_shipped_recipes_fit_their_machines(offline, capsys, name, machines, teachers, expected):

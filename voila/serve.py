@@ -6,18 +6,25 @@ The model takes its own turns, and the events that would manage them are refused
 
 import asyncio
 import base64
+import statistics
+import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from support.server.protocol import PCM, BaseSession, Refusal, Send, Settings, new_id, pick
-from voila.codec import FRAME, LEVELS
+from voila.codec import FRAME, FRAME_SECONDS
 from voila.duplex import Call, FrameOutput
 from voila.model import TEMPERATURE
 from voila.speak import VoilaPipeline
 
 MAX_PERSONA = 10_000  # characters
+LOAD = 0.7  # the share of the model's thread that calls may fill. Words, and a longer context, take the rest.
+IDLE_S = 2  # a call that has sent no sound for so long gives up its place
 
 
 class DuplexFactory:
@@ -28,6 +35,8 @@ class DuplexFactory:
         self.voice = voice or self.pipeline.default_voice
         self.temperature = TEMPERATURE if temperature is None else temperature
         self.thread = ThreadPoolExecutor(1, "model")
+        self.max_calls = 1  # until `warm_up` has timed a frame
+        self.last_heard: dict[str, float] = {}  # of each call that has a place
 
     def new_session(self, send: Send) -> "DuplexSession":
         return DuplexSession(self, send)
@@ -40,12 +49,27 @@ class DuplexFactory:
         return []
 
     async def warm_up(self) -> None:
-        def one_frame() -> None:
-            call = self.call(self.voice)
-            call.hear(np.zeros(FRAME, np.float32))
-            call.sound(FrameOutput(codes=(0,) * LEVELS))
+        """Time the dearest kind of frame, in which the model speaks, to learn how many calls can keep up."""
+        call, model = self.call(self.voice), self.pipeline.model
 
-        await asyncio.get_running_loop().run_in_executor(self.thread, one_frame)
+        @torch.inference_mode()
+        def one_frame() -> None:
+            call.hear(np.zeros(FRAME, np.float32))
+            [codes] = model.audio_transformer.sample(model.head[:1], self.temperature)
+            call.sound(FrameOutput(codes=codes))
+
+        timed = partial(timeit.repeat, one_frame, repeat=16, number=1)
+        seconds = statistics.median(await asyncio.get_running_loop().run_in_executor(self.thread, timed))
+        self.max_calls = max(1, int(LOAD * FRAME_SECONDS / seconds))
+        print(f"An 80 ms frame takes {1000 * seconds:.0f} ms here, so the most calls at once is {self.max_calls}.")
+
+    def admit(self, session: str) -> None:
+        """One call too many would make every call fall behind. A page that is only open takes no place."""
+        now = time.monotonic()
+        self.last_heard = {name: then for name, then in self.last_heard.items() if now - then < IDLE_S}
+        if session not in self.last_heard and len(self.last_heard) >= self.max_calls:
+            raise Refusal("too_many_calls", f"this server can keep up with {self.max_calls} at once; try again later")
+        self.last_heard[session] = now
 
     def call(self, voice: str, persona: str = "") -> Call:
         """A client's voice is only ever a name in the library, never a path."""
@@ -86,9 +110,13 @@ class DuplexSession(BaseSession):
         samples, self.odd_byte = PCM.decode(sound), sound[len(sound) // 2 * 2 :]
         loop = asyncio.get_running_loop()
         for start in range(0, len(samples), FRAME):  # a frame at a time, so that others get a turn
+            self.factory.admit(self.id)
             frame = samples[start : start + FRAME]
             for output, waveform in await loop.run_in_executor(self.factory.thread, work, frame):
                 self.send_frame(output, waveform)
+
+    def close(self) -> None:
+        self.factory.last_heard.pop(self.id, None)
 
     def send_frame(self, output: FrameOutput, waveform: np.ndarray) -> None:
         if output.codes and not self.reply:

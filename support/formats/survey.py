@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from torch import Tensor
 from tqdm import tqdm
@@ -14,18 +14,33 @@ from support.formats.conversation import Conversation
 from support.formats.corpora import Corpus
 from support.formats.tokenizer import Tokenizer
 
+AFTER_RESULTS, NO_CALL = "replies in words to a tool's result", "replies in words to a user, though tools are offered"
+# What a corpus with tool calls must also have, and what a model does that has never seen it.
+LESSONS = {
+    AFTER_RESULTS: "call the tool again after every result. Let some chats go on to a result and a reply.",
+    NO_CALL: "take anything for a request. Add chats that call no tool, as `nanovoice declines` does.",
+}
+
 
 def measure(conversation: Conversation) -> Counter:
     """Read everything that a row names, and count it."""
     with located(conversation.where):
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
         clips = conversation.parts("audio")
+        after_results = [
+            b for a, b in pairwise(conversation.messages) if (a["role"], b["role"]) == ("tool", "assistant")
+        ]
+        after_requests = [
+            b for a, b in pairwise(conversation.messages) if (a["role"], b["role"]) == ("user", "assistant")
+        ]
         return Counter(
             {
                 "usable rows": 1,
                 "rows with no answer (not for training)": not replies,
                 "assistant turns": len(replies),
                 "tool calls": sum(len(reply.get("tool_calls", [])) for reply in replies),
+                AFTER_RESULTS: sum(not reply.get("tool_calls") for reply in after_results),
+                NO_CALL: sum(not reply.get("tool_calls") for reply in after_requests) if conversation.tools else 0,
                 "images": len([part["picture"].image for part in conversation.parts("image")]),
                 "clips": len(clips),
                 "frames of codes": sum(len(part["codes"]) for part in conversation.parts("codes")),
@@ -86,4 +101,7 @@ def summarise(corpus: Corpus) -> None:
     totals["speakers"] = len(speakers - {None})
     for name, count in (+totals).items():
         print(f"{round(count, 1):>12,} {name}")
+    for name, fault in LESSONS.items():
+        if totals["tool calls"] and not totals[name]:
+            print(f"warning: there are no {name}, so a model trained on this alone will {fault}", file=sys.stderr)
     sys.exit(1 if totals["bad rows"] else 0)

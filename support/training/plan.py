@@ -22,12 +22,12 @@ from losses import GPU_CHUNK_ROWS
 from model import Blueprint, SpeechModel
 from support.formats import weights
 from support.formats.audio import RATE
-from support.formats.config import ROOT, InputError
+from support.formats.config import ROOT, InputError, build, read_table
 from support.formats.released import DEFAULTS, Parts
 from support.formats.tokenizer import byte_tokenizer
 from support.layers.architecture import DecoderConfig
 from support.training import checkpoint, metrics, parallel, startup
-from support.training.recipe import Recipe, read_recipe
+from support.training.recipe import Recipe
 from support.training.startup import GIB
 
 RECIPES = ROOT / "recipes"
@@ -77,7 +77,7 @@ def model_config(parts: Parts) -> dict:
         sizes = {"text_config": part_config(parts.decoder), "audio_config": part_config(parts.encoder)}
         return DEFAULTS | sizes | {"hidden_size": parts.projector_width, "stack_factor": parts.stack_factor}
     if earlier := earlier_recipe(parts):
-        return model_config(read_recipe(earlier).model)
+        return model_config(build(Parts, read_table(earlier)["model"]))
     config = part_config(parts.path)
     if config.get("model_type") != DEFAULTS["model_type"]:
         return DEFAULTS | {"text_config": config}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +49,7 @@ class Recipe:
     steps: int
     learning_rate: float
     # Prefixes of the parameters that learn: ["projector"] is stage one, ["projector", "decoder"] stage two.
+    # They may have wildcards, as in "decoder.layers.*.self_attn".
     train: list[str] = field(default_factory=lambda: ["projector"])
     projector_learning_rate: float | None = None  # if it differs from the decoder's
     muon: bool = False  # for the matrices in a decoder's layers: from scratch, it learns far more from few examples
@@ -156,7 +158,7 @@ class Recipe:
         """Freeze the model in `dtype`, but for what `train` names."""
         parameters = dict(model.to(dtype).requires_grad_(False).named_parameters())
         for prefix in self.train:
-            if not (names := [name for name in parameters if f"{name}.".startswith(f"{prefix}.")]):
+            if not (names := [name for name in parameters if fnmatchcase(f"{name}.", f"{prefix}.*")]):
                 guesses = difflib.get_close_matches(prefix, dict(model.named_modules()), n=1) or ["decoder"]
                 raise InputError(f"train: the model has no parameters under {prefix}; did you mean {guesses[0]}?")
             for name in names:

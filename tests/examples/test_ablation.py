@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from examples import ablation, quickstart
+from examples import ablation, quickstart, steps
 from support.training.recipe import Recipe
 
 
 def test_the_arms_differ_only_in_how_the_sources_are_scored():
-    recipe = quickstart.recipe_for(Recipe, "quickstart-2.toml", quickstart.OUT)
+    recipe = steps.recipe_for(Recipe, "quickstart-2.toml", quickstart.OUT)
     arms = {arm: ablation.variant(recipe, arm) for arm in ablation.ARMS}
     assert all(replace(arm, sources=recipe.sources) == recipe for arm in arms.values())
     terms = {arm: {(s.name == "replay", s.ce > 0, s.kl > 0) for s in r.sources} for arm, r in arms.items()}

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -24,14 +25,18 @@ def make(folder, target, *variables):
         text = re.sub(r"(?m)^steps = \d+", "steps = 2", recipe.read_text())
         (folder / "recipes" / recipe.name).write_text(re.sub(r"(?m)^clips = \d+", "clips = 8", text))
     dry_run = ["make", "--dry-run", "--silent", "--assume-old=.venv/core", target, *variables]
+    smaller = {"barista": ["--count", "12"], "declines": ["--count", "4"], "eval": ["--max-tokens", "4"]}
     for line in subprocess.check_output(dry_run, cwd=ROOT, text=True).splitlines():
         program, script, *arguments = shlex.split(line)
-        if program != "echo":
-            arguments += {"examples/barista.py": ["--count", "12"], "eval.py": ["--max-tokens", "4"]}.get(script, [])
+        name = arguments.pop(0).removeprefix("examples.") if script == "-m" else Path(script).stem
+        arguments += smaller.get(name, [])
+        if script == "-m":
+            nanovoice(folder, name, *arguments)
+        elif program != "echo":
             subprocess.run([sys.executable, ROOT / script, *arguments], cwd=folder, check=True)
-            if script == "examples/barista.py":
-                test = folder / "runs/barista/test.jsonl"
-                test.write_text("".join(test.read_text().splitlines(keepends=True)[:2]))
+        for test in ("test", "labels") if name == "barista" else ():
+            path = folder / f"runs/barista/{test}.jsonl"
+            path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
     return read_report(folder / "runs" / target)
 
 
@@ -56,8 +61,18 @@ def test_the_quickstart_and_the_ablation_that_starts_from_it(tmp_path):
     assert list(read_report(tmp_path / "runs/ablation")) == ["ce", "ce-replay", "kl", "mixture"]
 
 
-def test_the_barista(tmp_path):
-    report = make(tmp_path, "barista")
+def test_the_listener(tmp_path, digits):
+    nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", digits, "--dev", digits)
+    report = read_report(tmp_path / "runs/listener")
+    assert len(report["quiz"]["accuracy"]) == len(report["wer_by_hours"]) == 4
+    other = digits.with_name("other.jsonl")
+    other.write_text(digits.read_text().replace("seven", "eight"))
+    assert "other --data" in nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", other, check=False).stderr
+
+
+def test_the_barista(tmp_path, digits):
+    report = make(tmp_path, "barista", "FROM=", f"OTHER={digits}")
+    assert list(json.loads((tmp_path / "runs/barista/false-calls.json").read_bytes())) == [str(digits)]
     assert (report["examples"], report["failed"]) == (2, 0)
 
 

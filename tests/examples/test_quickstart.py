@@ -1,5 +1,6 @@
 """The quickstart never trains on what it tests, and its recipes fit together."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,12 +10,16 @@ import pytest
 from conftest import ROOT
 
 from align import Alignment
-from examples import home, quickstart
+from examples import everyday, home, quickstart, steps, wordings
+from model import load
 from support.formats.config import read_toml
 from support.formats.conversation import parse
+from support.formats.released import SMALL_DECODER
 from support.synthesis import tts
 from support.training.recipe import Recipe
 from voila.train import VoilaRecipe
+
+KINDS = wordings.kinds(["apple", "pear"])
 
 
 def test_test_sentences_and_voices_are_kept_out_of_training():
@@ -22,6 +27,7 @@ def test_test_sentences_and_voices_are_kept_out_of_training():
         return {re.sub("please|hey|okay|[ ,.?]", "", chat[0]["content"].lower()) for chat in chats}
 
     trained = cores(home.chats(home.practice, 3000) + home.chats(home.general, 500))
+    trained |= cores(home.chats(KINDS["request"], 5000, seed="a"))
     tested = cores(home.chats(home.command, 200, test=True) + home.unseen())
     assert len(cores(home.unseen())) == 32
     assert len(tested) > 150 and not trained & tested
@@ -29,18 +35,51 @@ def test_test_sentences_and_voices_are_kept_out_of_training():
     assert len(training) > 50 and len(test) > 5 and not training & test
 
 
-def test_every_call_fits_its_tool():
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in home.TOOLS}
+def test_every_call_fits_its_tool_and_every_argument_is_used():
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in home.TOOLS}
     kinds, used = {int: "integer", str: "string", bool: "boolean"}, set()
-    for row in quickstart.dialogues(home.chats(home.practice, 200)):
+    for row in quickstart.dialogues(home.chats(KINDS["typed_request"], 400, seed="a")):
         for call in (c["function"] for m in parse(row, None, "").messages for c in m.get("tool_calls", [])):
-            assert {k: {"type": kinds[type(v)]} for k, v in call["arguments"].items()} == schemas[call["name"]]
-            used.add(call["name"])
-    assert used == set(schemas)
+            schema, arguments = schemas[call["name"]], call["arguments"]
+            assert all(schema["properties"][key] == {"type": kinds[type(value)]} for key, value in arguments.items())
+            assert arguments and arguments.keys() >= {*schema["required"]}
+            used |= {(call["name"], key) for key in arguments}
+    assert used == {(name, key) for name, schema in schemas.items() for key in schema["properties"]}
+
+
+def test_a_request_says_the_values_of_its_call():
+    for asked, made, *_ in home.chats(KINDS["typed_request"], 2000, seed="a"):
+        text = asked["content"].lower().replace("half an hour", "30 minutes").replace("half hour", "30 minutes")
+        text = text.replace("an hour", "1 hour")
+        for key, value in made["tool_calls"][0]["function"]["arguments"].items():
+            said = f"{value} {key[:-1]}" if key in ("hours", "minutes", "seconds") else str(value).lower()
+            assert isinstance(value, bool) or said in text
+
+
+def as_pattern(grammar, words, order=""):
+    """A regular expression for all that a grammar can say, with no spaces or punctuation."""
+    duration = r"(?:\d+(?:hour|minute|second)s?(?:and)?)+|halfanhour|anhour"
+    slots = {"room": wordings.ROOMS, "city": wordings.CITIES, "genre": wordings.GENRES, "on": ["on", "off"]}
+    slots = {name: "|".join({*values}).lower().replace(" ", "") for name, values in slots.items()}
+    slots |= {"degrees": r"\d+", "duration": duration, "durations": duration, "order": order}
+    pattern = re.sub("[ ,]", "", grammar.lower()).replace("[", "(?:").replace("]", ")").replace("*", f"(?:{words})")
+    return re.sub(r"\{(\w+)\}", lambda slot: f"(?:{slots[slot[1]]})", pattern)
+
+
+@pytest.mark.slow
+def test_no_grammar_can_produce_a_sentence_of_the_unseen_wordings():
+    words = "|".join(everyday.common_words(load(SMALL_DECODER), quickstart.WORDS)).lower()
+    orders, wishes = ("|".join(sum(kind.values(), [])) for kind in (wordings.ORDERS, wordings.WISHES))
+    misses = "|".join(grammar for grammar, _ in wordings.NEAR_MISSES)
+    grammar = f"{wordings.BEFORE}[{wordings.POLITE}[{orders}|{misses}]|{wishes}]{wordings.AFTER}"
+    pattern = re.compile(as_pattern(grammar, words, as_pattern(orders, words)))
+    assert pattern.fullmatch("couldyouturnthekitchenlightsoff") and pattern.fullmatch("don'tplaysomejazz")
+    for row in map(json.loads, (ROOT / "recipes/home-wordings.jsonl").read_bytes().splitlines()):
+        assert not pattern.fullmatch(re.sub(r"[^\w']", "", row["text"].lower()))
 
 
 def test_the_recipes_follow_the_run_to_another_folder():
-    recipe = quickstart.recipe_for(Recipe, "quickstart-2.toml", Path("elsewhere"))
+    recipe = steps.recipe_for(Recipe, "quickstart-2.toml", Path("elsewhere"))
     assert recipe.model.path == "elsewhere/stage1/model"
     assert all(path.startswith("elsewhere/data/") for path in [recipe.tools, *(s.path for s in recipe.sources)])
 

@@ -1,6 +1,7 @@
 """A Voila model behind the server's socket, and on its page."""
 
 import base64
+import json
 
 import aiohttp
 import numpy as np
@@ -48,6 +49,27 @@ async def test_each_frame_in_lets_one_out_and_a_client_cannot_name_a_file(factor
     )
     assert len(expected) == 3 * FRAME
     np.testing.assert_allclose(np.concatenate(played), expected.clip(-1, 1), atol=1e-3)
+
+
+@asynchronous
+async def test_a_call_too_many_is_refused_until_another_ends_or_falls_idle(factory, monkeypatch):
+    await factory.warm_up()
+    factory.max_calls = 1
+    monkeypatch.setattr("voila.serve.IDLE_S", 1000)
+    sound = json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(PCM.encode(noise(1))).decode()})
+    events = []
+    first, second, third = (factory.new_session(events.append) for _ in range(3))
+
+    async def refusals(session):
+        events.clear()
+        await session.receive(sound.encode())
+        return [event["error"]["code"] for event in map(json.loads, events) if event["type"] == "error"]
+
+    assert [await refusals(session) for session in (first, second, first)] == [[], ["too_many_calls"], []]
+    first.close()
+    assert [await refusals(session) for session in (second, third)] == [[], ["too_many_calls"]]
+    monkeypatch.setattr("voila.serve.IDLE_S", 0)
+    assert await refusals(third) == []
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")

@@ -8,6 +8,7 @@ from callers import scripted
 from tiny import asynchronous
 
 from examples import home
+from examples.grammar import say
 from serve import Gate, serving
 from support.formats.conversation import parse
 from support.scoring import calls, questions
@@ -26,7 +27,7 @@ def task(*minutes):
     messages = []
     for count in minutes:
         made = {"role": "assistant", "tool_calls": [timer(count)]}
-        messages += [home.say("user", f"Make it {count}."), made, home.say("tool", f"{count} left")]
+        messages += [say("user", f"Make it {count}."), made, say("tool", f"{count} left")]
     row = {"messages": messages, "tools": home.TOOLS[:1], "latest_call_wins": LATEST}
     return make_item("calls", parse(row, None, "tasks.jsonl, line 1"), {})
 

@@ -24,6 +24,10 @@ REPLIES = {
     "~": LIGHTS,  # any sound
     "kitchen": LIGHTS,
     "ten minutes": '<call>timer{"minutes": 10}',
+    "two hours": '<call>timer{"hours": 2}',
+    "Cancel": '<call>timer{"cancel": true}',
+    "jazz": '<call>music{"genre": "jazz"}',
+    "Quiet": '<call>music{"stop": true}',
     "no minutes": '<call>timer{"minutes": 0}',
     "Paris": '<call>weather{"city": "Paris"}',
     "inherited": "<call>toString{}",
@@ -146,6 +150,16 @@ def test_speaking_typing_and_uploading_each_get_an_answer_and_the_keyboard_is_en
     expect(page.locator(".call")).to_contain_text(["lights(", "weather(", "lights("])
 
 
+def test_a_timer_takes_hours_and_can_be_cancelled_and_music_can_be_stopped(page, server):
+    visit(page, server)
+    steps = [("two hours", "#timer", r"^1:59:\d\d$"), ("Cancel", "#timer", "^–$")]
+    steps += [("jazz", "#music", "jazz"), ("Quiet", "#music", "^–$")]
+    for count, (text, card, shown) in enumerate(steps, 1):
+        write(page, text)
+        answered(page, *count * ["Done."])
+        expect(page.locator(card)).to_have_text(re.compile(shown))
+
+
 def test_a_stopped_server_and_a_reload_lose_no_text_no_turn_and_no_timer(page, server):
     visit(page, server)
     write(page, "ten minutes")
@@ -232,16 +246,16 @@ def test_a_command_that_speech_overtakes_is_shown_as_cancelled(page, server):
     server.thinking.set()
     answered(page, "Done.")
     expect(page.locator(".call")).to_contain_text(["lights("])
-    assert "ten minutes" not in server.engine.prompt_text
+    assert "ten minutes" in server.engine.prompt_text  # it may be the first half of what followed
 
 
 def test_a_failed_call_is_shown_and_is_what_the_model_reads(page, server):
     visit(page, server)
     write(page, "no minutes")
     answered(page, "Done.")
-    expect(page.locator(".call.failed")).to_contain_text("error: minutes must be a number above 0")
+    expect(page.locator(".call.failed")).to_contain_text("error: the time must be a number above 0")
     expect(page.locator(".assistant")).to_contain_text("the call failed")
-    assert "error: minutes must be a number above 0" in server.engine.prompt_text
+    assert "error: the time must be a number above 0" in server.engine.prompt_text
     write(page, "inherited")
     answered(page, "Done.", "Done.")
     assert "error: this page cannot run toString" in server.engine.prompt_text

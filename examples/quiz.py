@@ -1,0 +1,73 @@
+"""Simple questions of fact, for the listener's report. Nothing here is trained on."""
+
+import re
+
+# A question, and the answers that count.
+QUIZ = {
+    "What is the capital of France?": "Paris",
+    "What is the capital of Japan?": "Tokyo",
+    "What is the capital of Italy?": "Rome",
+    "What is the capital of Germany?": "Berlin",
+    "What is the capital of England?": "London",
+    "What is the capital of Spain?": "Madrid",
+    "What is the capital of Russia?": "Moscow",
+    "What is the capital of China?": "Beijing",
+    "What is the capital of Egypt?": "Cairo",
+    "What is the capital of Greece?": "Athens",
+    "What language do people speak in Mexico?": "Spanish",
+    "What language do people speak in Brazil?": "Portuguese",
+    "Which country is London in?": "England|United Kingdom|UK|Britain",
+    "Which country has the Great Wall?": "China",
+    "Which continent is Egypt in?": "Africa",
+    "Which continent is India in?": "Asia",
+    "Which river runs through Egypt?": "Nile",
+    "What is the largest ocean?": "Pacific",
+    "What is the highest mountain in the world?": "Everest",
+    "What is the largest planet?": "Jupiter",
+    "Which planet is closest to the sun?": "Mercury",
+    "Which planet is known as the red planet?": "Mars",
+    "Which planet do we live on?": "Earth",
+    "What is the largest animal in the world?": "whale",
+    "What is the fastest animal on land?": "cheetah",
+    "Which animal gives us milk?": "cow|goat",
+    "Which insect makes honey?": "bee|honeybee",
+    "What do bees make?": "honey",
+    "What is a baby cat called?": "kitten",
+    "What is a baby dog called?": "puppy|puppies",
+    "What color is the sky?": "blue",
+    "What color is grass?": "green",
+    "What color is snow?": "white",
+    "What color is blood?": "red",
+    "What is the opposite of hot?": "cold|cool",
+    "What is the opposite of big?": "small|little",
+    "What is the opposite of slow?": "fast|quick",
+    "What is the opposite of happy?": "sad|unhappy",
+    "What is the opposite of dark?": "light|bright",
+    "How many days are in a week?": "seven|7",
+    "How many months are in a year?": "twelve|12",
+    "How many hours are in a day?": "twenty.four|24",
+    "How many minutes are in an hour?": "sixty|60",
+    "How many legs does a dog have?": "four|4",
+    "How many sides does a triangle have?": "three|3",
+    "What is the first month of the year?": "January",
+    "What is the last month of the year?": "December",
+    "Which season comes after winter?": "spring",
+    "Which day comes after Monday?": "Tuesday",
+    "Which organ moves blood around the body?": "heart",
+    "Which organ do we use to think?": "brain",
+    "Which gas do people need to breathe?": "oxygen",
+    "What is frozen water called?": "ice",
+    "What is paper made from?": "wood|tree|pulp|cellulose",
+    "What is cheese made from?": "milk",
+    "What is wine made from?": "grape",
+    "Who was the first president of the United States?": "Washington",
+    "Who discovered gravity?": "Newton",
+    "Who developed the theory of evolution?": "Darwin",
+    "Who invented the telephone?": "Bell",
+}
+
+
+def is_right(question: str, reply: str) -> bool:
+    """The reply's first sentence names an answer."""
+    first_sentence = re.split(r"(?<=[a-z][.!?])\s", reply)[0]
+    return bool(re.search(rf"(?i)\b({QUIZ[question]})s?\b", first_sentence))
