@@ -37,7 +37,7 @@ from support.training.heard import Heard
 from train import fit_encoder_norm
 
 SHARPNESS = 30  # turns cosines into logits
-PULL = 2  # the weight of being near a word, beside that of being nearest to it
+PULL = 12  # the weight of being near a word, beside that of being nearest to it
 COMMON_TOKENS = 2**14  # a tokenizer numbers the commonest first
 RIVALS = 1000  # random tokens that a batch must tell from its own
 WARMUP_STEPS = 30

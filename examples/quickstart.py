@@ -7,7 +7,9 @@ Each step leaves its result in the run's folder and is skipped if that is there,
 
 import json
 import random
+import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -35,10 +37,12 @@ from train import train
 
 OUT = Path("runs/quickstart")
 WORDS = 1500  # of everyday English, for what is said besides the commands
-SPOKEN = {"request": 2300, "near_miss": 1100, "outside": 550, "unclear": 330, "small_talk": 270, "amount": 450}
-TYPED = {"typed_request": 700, "near_miss": 330, "typed_unclear": 30, "small_talk": 110}
-COUNTS = {"digits": 1500, "noises": 90, "questions": 110, "test": 120, "unseen wordings": 200}
+SPOKEN = {"request": 1500, "practice": 650, "near_miss": 1250, "outside": 380, "unclear": 220, "small_talk": 220}
+SPOKEN |= {"amount": 800, "value": 500}
+TYPED = {"typed_request": 1700, "near_miss": 1500, "typed_unclear": 50, "small_talk": 200}
+COUNTS = {"digits": 1500, "noises": 90, "questions": 130, "test": 120, "unseen wordings": 200}
 SPEED = 0.8, 1.2
+MIN_READINGS = 8  # of a word, for it to be learnt by ear
 MAX_WORDS = 50  # a dialogue in which the user has said more ends there, so that it fits in a pack
 
 
@@ -50,13 +54,25 @@ def as_typed(messages: Messages, rng: random.Random) -> Messages:
     return [say("user", text), *messages[1:]]
 
 
+def hide_rare_words(chats: list[Messages]) -> None:
+    """Transcribe every word that is too rare to learn as "something".
+
+    The projector then knows when it does not know a word. Otherwise it would hear the nearest that it does know.
+    """
+    clips = [messages[0]["content"][0] for messages in chats]
+    word = re.compile(r"[A-Za-z']+")
+    readings = Counter(found.lower() for clip in clips for found in word.findall(clip["text"]))
+    for clip in clips:
+        clip["text"] = word.sub(lambda w: w[0] if readings[w[0].lower()] >= MIN_READINGS else "something", clip["text"])
+
+
 def dialogues(exchanges: list[Messages]) -> Iterator[dict]:
     """Mostly one request each, and some of several. Most end at the call: the reply to its result is soon learnt."""
     rng = random.Random(0)
     exchanges = rng.sample(exchanges, len(exchanges))
     while exchanges:
         messages, words = [], 0
-        for _ in range(rng.choice([1] * 30 + [2, 2, 3, 4, 6])):
+        for _ in range(rng.choice([1] * 45 + [2, 2, 3, 4, 6])):
             if exchanges and words < MAX_WORDS:
                 messages += (latest := exchanges.pop())
                 asked = latest[0]["content"]
@@ -81,7 +97,7 @@ def make_tests(data: Path, scale: float) -> None:
 def make_data(data: Path, scale: float) -> None:
     backbone, rng = fuse(load(SMALL_DECODER)), random.Random(0)
     words = everyday.common_words(backbone, WORDS)
-    kinds = wordings.kinds(words) | {"small_talk": home.small_talk, "amount": home.amount}
+    kinds = wordings.kinds(words) | {kind.__name__: kind for kind in (home.practice, home.small_talk, home.amount)}
 
     def draw(counts: dict[str, int], seed: str) -> list[Messages]:
         drawn = (home.chats(kinds[name], scaled(count, scale), seed=seed + name) for name, count in counts.items())
@@ -89,6 +105,7 @@ def make_data(data: Path, scale: float) -> None:
 
     make_tests(data, scale)
     said = steps.voice(draw(SPOKEN, "spoken"), data, "training", tts.split_voices()[0], SPEED)
+    hide_rare_words(said)
     digits = home.chats(home.digits, scaled(COUNTS["digits"], scale))
     digits = steps.voice(digits, data, "digits", accents.voices(), (0.65, 1.35), accents.speak)
     noises = steps.noises(data, scaled(COUNTS["noises"], scale), home.NOT_HEARD)

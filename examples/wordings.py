@@ -11,16 +11,13 @@ import re
 from functools import partial
 
 from examples import everyday, home
-from examples.grammar import exchange, expand, is_question, sentence
+from examples.grammar import exchange, expand, is_question, say, sentence
 
 # fmt: off
 # Few enough to be heard often. The home has no such rooms, so a call for one may fail.
-ROOMS = [*4 * home.ROOMS, "dining room", "basement", "garden", "hall", "study", "attic"]
-CITIES = [
-    *3 * home.CITIES, "Rome", "Dublin", "Seattle", "Miami", "Moscow", "Delhi", "Beijing", "Cairo", "Vienna",
-    "Amsterdam", "Los Angeles", "San Francisco",
-]
-GENRES = [*3 * home.GENRES, "folk", "metal", "soul", "hip hop", "dance", "piano"]
+ROOMS = [*4 * home.ROOMS, "dining room", "basement", "garden"]
+CITIES = [*home.CITIES, "Rome", "Dublin", "Seattle", "Miami"]
+GENRES = [*2 * home.GENRES, "folk", "metal", "hip hop"]
 # Too many to learn by ear. When one is typed it is copied, and when one is spoken the model says that it missed it.
 RARE = {
     "room": "cellar pantry shed loft lounge nursery closet library patio balcony lobby studio den gym laundry "
@@ -65,7 +62,6 @@ ORDERS = {
         f"{TURN} {{on}} {ROOM_LIGHTS}",
         f"{TURN} {ROOM_LIGHTS} [|||back] {{on}}",
         f"{TURN} the {LIGHTS} [|||back] {{on}} in [the|the|my] {{room}}",
-        f"{TURN} [{{on}} the {{room}}|the {{room}} {{on}}]",
     ],
     "lights on": ["[light up|brighten|brighten up|light] the {room}", "[give me|put|get] some light in the {room}"],
     "lights off": [
@@ -136,15 +132,15 @@ INTENTS = {"timer": 22, "cancel": 6, "lights": 19, "lights on": 2, "lights off":
 INTENTS |= {"thermostat": 15, "weather": 15, "music": 12, "stop": 6}  # how often each is asked for
 POLITE = (
     "[||||||||please|please|can you|could you|would you|will you|can you please|could you please|just|go ahead and|"
-    "let's|I need you to|I want you to|I'd like you to|you can|can we|do me a favor and|would you mind|* *]"
+    "let's|I need you to|I want you to|I'd like you to|you can|can we|do me a favor and|would you mind]"
 )
 REASON = (
     "[I'm * [|the *|now]|it's [too|so|a bit|getting|really] [*|*|dark|cold|hot|late|bright|loud] [|in here]|"
     "I'm [going to|heading to|off to|leaving the|done with the] *|I [need to|can't|want to|have to] *|"
     "[the|my] * [is|are|just] * [|*]|[we're|I'm|*] * [|*|out|in]|I'm [freezing|cooking|leaving|done|home]]"
 )
-BEFORE = f"[{'|' * 14}hey,|okay,|hi,|um,|so,|alright,|actually,|*,|{REASON},|{REASON},|{REASON}, so]"
-AFTER = f"[{'|' * 16}, please|, please|, thanks|for me|now|, will you|for [the|my] *|"
+BEFORE = f"[{'|' * 22}hey,|okay,|hi,|um,|so,|alright,|actually,|*,|{REASON},|{REASON},|{REASON}, so]"
+AFTER = f"[{'|' * 24}, please|, please|, thanks|for me|now|, will you|for [the|my] *|"
 AFTER += f", {REASON}|, {REASON}|[so I can|while I] *]"
 
 DONT = (
@@ -162,52 +158,53 @@ DEED = (
 DID = "[left|turned|turned|switched|set|set|had|kept|played|checked|stopped|cancelled|started|likes|keeps|plays|*]"
 THING = f"[{DEVICE}|the {{room}}|{{city}}|{{genre}}|the [weather|forecast] [|in {{city}}]]"
 MENTION = f"[|{everyday.OF}] [{THING}|{THING}|{{duration}}|{DEGREES}]"
+GADGET = "[TV|fan|oven|tap|radio|camera|computer|shower|*|*|*]"
 CANT, CANT_CHECK, NOTED = "Sorry, I can't do that.", "Sorry, I can't tell.", "Okay."
-# Each has its reply. {order} is any order, in full.
+# How often each is drawn, its reply, and its grammar. {order} is any order, in full.
 NEAR_MISSES = [
-    (f"{DONT} {{order}} [||||yet|now|again]", NOTED),
-    (f"{DONT} {{order}}", NOTED),
-    (f"{DONT} {{order}}", NOTED),
-    (f"[I|we] [don't|do not] [want|need] [{ROOM_LIGHTS} [turned|switched] {{on}}|[any|to hear] {{genre}}|"
-     f"the [weather|forecast] [in|for] {{city}}|a {{durations}} {TIMER}]", NOTED),
-    (f"[leave|keep] {DEVICE} [alone|as it is|as they are|running|the way it is]", NOTED),
-    (f"{SOMEONE} [||already|just|always|never|usually] {DID} {DEED} {WHEN}", NOTED),
-    (f"{SOMEONE} [||already|just|always|never|usually] {DID} {DEED} {WHEN}", NOTED),
-    ("[I'll|I will|I might|I'm going to|I forgot to|I used to|I was going to|I tried to|he will|she wants to|"
-     "we usually|I always|I never|maybe later I'll|she told me to|they said they'd|I can] {order} "
-     "[|||later|myself|tomorrow|tonight]", NOTED),
-    (f"{DEVICE} [is|are|was|were|has been|seems|looks|keeps] [{{on}}|still {{on}}|already {{on}}|broken|too *|so *|*|"
-     f"[at|set to] {DEGREES}] {WHEN}", NOTED),
-    (f"{SOMEONE} [love|loves|like|hate|hates|can't stand|grew up with|studied|saw|heard|bought|*] "
-     f"[{{genre}}|{{genre}} music|a {{genre}} [band|concert|record|*]|{{city}}|the weather in {{city}}|{DEVICE}|"
-     f"a new [lamp|timer|thermostat] for the {{room}}] {WHEN}", NOTED),
-    ("[{genre} [|music] [is|was] [my favorite|so *|too *|not for me|*]|{city} [is|was|has] [lovely|so *|a * *]|"
-     f"[the weather|it] [was|has been] [*|cold|sunny|raining|{{degrees}} degrees] in [{{city}}|the {{room}}] {WHEN}|"
-     "the {room} [is|was|needs|gets] [*|a *|so *]]", NOTED),
-    (f"[[it|that|the *] [took|takes|lasted|was|is]|{SOMEONE} [waited|slept|ran|* for|was there for|will be back in]] "
-     f"[|about] {{duration}} [||ago|late|long|away] {WHEN}", NOTED),
-    (f"[{SOMEONE}|the * *|it|that] [*|* *|[is|was|are|has] *] {MENTION} [|*|{everyday.OF} [the|my|] *|{WHEN}]", NOTED),
-    (f"{THING} [{everyday.OF} the *|] [*|is|was|keeps|said|has] * [|*|{WHEN}]", NOTED),
-    (f"[is|are|was|were|why is|why are] {DEVICE} [|still] [{{on}}|{{on}}|{{on}}|running|working|playing|broken|*|"
-     f"[at|set to] {DEGREES}]", CANT_CHECK),
-    ("[did [I|you|we|someone|anyone|he|she]|why did [you|he]|when did you|how do [I|you]|why would you|"
-     "do you ever|should I|what happens if I] {order}", CANT_CHECK),
-    (f"[who|have you|has anyone|do you know who] {DID} {DEED}", CANT_CHECK),
-    (f"[how [long|much time|many minutes] [is|are] left on the {TIMER}|what's the thermostat [set to|at|on]|"
-     "what [song|music] is [this|playing]|is this {genre}|which lights are {on}|do you like {genre}|"
-     f"[what|how many|which|why] * [is|are|do] {MENTION} [|{everyday.OF} *]|"
-     f"who invented [{{genre}}|the {TIMER}]|how does {DEVICE} work|what time is it [|in {{city}}]|"
-     "[how far is|where is|have you been to|how big is|what's the * of] {city}|what [day|date] is it|"
-     f"is {{degrees}} degrees [too *|warm|cold]|is {{duration}} [enough|too long]|"
-     f"[can you tell me|do you know|I wonder] if {DEVICE} [is|are] {{on}}]", CANT_CHECK),
-    (f"[[dim|fix|replace|clean|change the color of|order a bulb for] {ROOM_LIGHTS}|"
-     f"[make|turn] {ROOM_LIGHTS} [blue|red]|"
-     "[turn|switch] {on} the [|{room}] [TV|fan|oven|tap|radio|dishwasher|camera|computer|shower]|"
-     "[clean|lock|open|close|paint|vacuum] the {room} [|door|window]]", CANT),
-    (f"[[turn [up|down]|skip|repeat|download|buy|rewind] {MUSIC}|turn [{MUSIC}|the volume] [up|down]|"
-     f"set the volume to {{degrees}}|[set|preheat] the [oven|fridge|*] to {DEGREES}|add {{duration}} to the {TIMER}|"
-     "[book|find|get] [me|] a [flight|train|hotel|ticket|*] [to|in] {city}|[find|book|buy] [a|some] {genre} "
-     "[tickets|lessons|club|records]|[cancel|stop] [my|the] [order|meeting|flight|car|subscription|dishwasher]]", CANT),
+    # Negations
+    (5, NOTED, f"{DONT} {{order}} [|||||||yet|now|again]"),
+    (1, NOTED, f"[I|we] [don't|do not] [want|need] [{ROOM_LIGHTS} [turned|switched] {{on}}|[any|to hear] {{genre}}|"
+               f"the [weather|forecast] [in|for] {{city}}|a {{durations}} {TIMER}]"),
+    (1, NOTED, f"[leave|keep] {DEVICE} [alone|as it is|as they are|running|the way it is]"),
+    # Mentions
+    (3, NOTED, f"{SOMEONE} [||already|just|always|never|usually] {DID} {DEED} {WHEN}"),
+    (2, NOTED, "[I'll|I'll|I will|I might|I'm going to|I forgot to|I used to|I was going to|I tried to|he will|"
+               "she wants to|we usually|I always|the kids never|maybe later I'll|she told me to|they said they'd] "
+               "{order} [|||later|myself|tomorrow|tonight]"),
+    (1, NOTED, f"{DEVICE} [is|are|was|were|has been|seems|looks|keeps] "
+               f"[{{on}}|still {{on}}|already {{on}}|broken|too *|so *|*|[at|set to] {DEGREES}] {WHEN}"),
+    (1, NOTED, f"{SOMEONE} [love|loves|like|hate|hates|can't stand|grew up with|studied|saw|heard|bought|*] "
+               f"[{THING}|{{genre}} music|a {{genre}} [band|concert|*]|a new [lamp|timer] for the {{room}}] {WHEN}"),
+    (1, NOTED, f"[{THING} [is|was|has|needs] [my favorite|lovely|so *|too *|not for me|a *|*]|"
+               "[the weather|it] [was|has been] [*|cold|raining|{degrees} degrees] in [{city}|the {room}]]"),
+    (1, NOTED, f"[[it|that|the *] [took|takes|lasted|was|is]|{SOMEONE} [waited|slept|ran|* for|will be back in]] "
+               f"[|about] {{duration}} [||ago|late|long|away] {WHEN}"),
+    (1, NOTED, f"[{SOMEONE}|the * *|it|that] [*|* *|[is|was|are|has] *] {MENTION} [|*|{everyday.OF} the *|{WHEN}]"),
+    (1, NOTED, f"{THING} [{everyday.OF} the *|] [*|is|was|keeps|said|has|stopped] * [|*|{WHEN}]"),
+    # Questions
+    (2, CANT_CHECK, f"[is|are|was|were|why is|why are] {DEVICE} [|still] "
+                    f"[{{on}}|{{on}}|{{on}}|running|working|playing|broken|*|[at|set to] {DEGREES}]"),
+    (1, CANT_CHECK, "[did [I|you|we|someone|anyone|he|she]|why did [you|he]|when did you|how do [I|you]|"
+                    "why would you|do you ever|should I|what happens if I] {order}"),
+    (1, CANT_CHECK, f"[who|have you|has anyone|do you know who] {DID} {DEED}"),
+    (1, CANT_CHECK, f"[how [long|much time] is left on the {TIMER}|what's the thermostat [set to|at|on]|"
+                    "what [song|music] is [this|playing]|is this {genre}|which lights are {on}|"
+                    f"how does {DEVICE} work|[can you tell me|do you know|I wonder] if {DEVICE} [is|are] {{on}}]"),
+    (2, CANT_CHECK, "[what [time|time|day] is it [|in {city}]|[how far is|where is|what's the * of] {city}|"
+                    "[do you like|who invented] {genre}|is [{degrees} degrees|{duration}] [enough|too *]|"
+                    f"[what|how many|which|why] * [is|are|do] {MENTION} [|{everyday.OF} *]]"),
+    # Requests for what it cannot do
+    (1, CANT, f"[[dim|fix|replace|clean|change the color of|order a bulb for] {ROOM_LIGHTS}|"
+              f"[make|turn] {ROOM_LIGHTS} [blue|red|green|brighter]|[order|buy] [|me] a new [|*] [lamp|timer]]"),
+    (2, CANT, f"[turn|switch] [{{on}} the [|{{room}}] {GADGET}|{{on}} the {GADGET} in the {{room}}|"
+              f"the {{room}} {GADGET} {{on}}]"),
+    (2, CANT, "[clean|lock|open|close|paint|change|*] [the {room} [|door|window|*]|the [door|*|*] in the {room}]"),
+    (2, CANT, f"[[turn [up|down]|skip|repeat|download|buy|rewind] {MUSIC}|turn [{MUSIC}|the volume] [up|down]|"
+              f"[set|turn|preheat] the [volume|oven|fridge|*] to {DEGREES}|add {{duration}} to the {TIMER}]"),
+    (2, CANT, "[[book|find|get|*] [me|] a [flight|train|hotel|ticket|*] [to|in] {city}|"
+              "[find|book|buy] [a|some|{count}] [{genre} [tickets|lessons|*]|tickets for the {genre} *]|"
+              "[cancel|stop] [my|the] [order|meeting|flight|car|*]]"),
 ]  # fmt: skip
 UNSAID = {
     "room": f"{TURN} [{{on}} the {LIGHTS}|the {LIGHTS} {{on}}]",
@@ -237,7 +234,7 @@ def draw_slots(rng: random.Random) -> dict:
     times += [{"hours": hours, "minutes": quarter}, {"minutes": rng.randint(1, 9), "seconds": quarter}]
     [time] = rng.choices(times, [10, 4, 4, 1, 1])
     said = home.spell_time(time).replace(" and ", rng.choice([" and ", " and ", " "]))
-    if rng.random() < 0.08:
+    if rng.random() < 0.12:
         said, time = rng.choice([("half an hour", {"minutes": 30}), ("an hour", {"hours": 1})])
     adjective = re.sub(r"s\b|\ban ", "", said.replace("an hour", "1 hour") if said == "an hour" else said)
     return slots | {"time": time, "duration": said, "durations": adjective, "count": rng.randint(0, 20)}
@@ -263,6 +260,14 @@ def request(words: list[str], rng: random.Random, rare: dict | None = None) -> l
     return home.carry_out(text, name, slots, rng, fails=rng.random() < 1 / 8)
 
 
+def value(words: list[str], rng: random.Random) -> list[dict]:
+    """A short clip of what must be heard exactly. A second of these teaches more than a second of sentences."""
+    grammar = (
+        "[[in|for] {city}|[in|for] {city}|[some|play] {genre}|{room} lights {on}|[don't|do not|never] [turn|play|set]]"
+    )
+    return [say("user", fill(grammar, draw_slots(rng), words, rng))]
+
+
 def typed_request(words: list[str], rng: random.Random) -> list[dict]:
     rare = {slot: rng.choice(values) for slot, values in RARE.items() if rng.random() < 0.5}
     return request(words, rng, rare)
@@ -282,7 +287,8 @@ def unclear(words: list[str], rng: random.Random, spoken: bool = True) -> list[d
 
 
 def near_miss(words: list[str], rng: random.Random) -> list[dict]:
-    slots, (grammar, reply) = draw_slots(rng), rng.choice(NEAR_MISSES)
+    [(_, reply, grammar)] = rng.choices(NEAR_MISSES, [weight for weight, _, _ in NEAR_MISSES])
+    slots = draw_slots(rng)
     slots["order"] = fill(rng.choice(ORDERS[intent(rng)]), slots, words, rng)
     before = f"[{'|' * 20}hey,|okay,|actually,|oh,|I think|{REASON},]"
     after = f"[{'|' * 12}, please|, thanks|, {REASON}]" if reply != CANT_CHECK else ""
@@ -299,6 +305,6 @@ def outside(words: list[str], rng: random.Random) -> list[dict]:
 def kinds(words: list[str]) -> dict[str, home.Kind]:
     """By name, the functions that draw a chat."""
     found: dict = {
-        kind.__name__: partial(kind, words) for kind in (request, typed_request, unclear, near_miss, outside)
+        kind.__name__: partial(kind, words) for kind in (request, value, typed_request, unclear, near_miss, outside)
     }
     return found | {"typed_unclear": partial(unclear, words, spoken=False)}

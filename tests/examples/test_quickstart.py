@@ -61,7 +61,7 @@ def as_pattern(grammar, words, order=""):
     duration = r"(?:\d+(?:hour|minute|second)s?(?:and)?)+|halfanhour|anhour"
     slots = {"room": wordings.ROOMS, "city": wordings.CITIES, "genre": wordings.GENRES, "on": ["on", "off"]}
     slots = {name: "|".join({*values}).lower().replace(" ", "") for name, values in slots.items()}
-    slots |= {"degrees": r"\d+", "duration": duration, "durations": duration, "order": order}
+    slots |= {"count": r"\d+", "degrees": r"\d+", "duration": duration, "durations": duration, "order": order}
     pattern = re.sub("[ ,]", "", grammar.lower()).replace("[", "(?:").replace("]", ")").replace("*", f"(?:{words})")
     return re.sub(r"\{(\w+)\}", lambda slot: f"(?:{slots[slot[1]]})", pattern)
 
@@ -70,7 +70,7 @@ def as_pattern(grammar, words, order=""):
 def test_no_grammar_can_produce_a_sentence_of_the_unseen_wordings():
     words = "|".join(everyday.common_words(load(SMALL_DECODER), quickstart.WORDS)).lower()
     orders, wishes = ("|".join(sum(kind.values(), [])) for kind in (wordings.ORDERS, wordings.WISHES))
-    misses = "|".join(grammar for grammar, _ in wordings.NEAR_MISSES)
+    misses = "|".join(grammar for _, _, grammar in wordings.NEAR_MISSES)
     grammar = f"{wordings.BEFORE}[{wordings.POLITE}[{orders}|{misses}]|{wishes}]{wordings.AFTER}"
     pattern = re.compile(as_pattern(grammar, words, as_pattern(orders, words)))
     assert pattern.fullmatch("couldyouturnthekitchenlightsoff") and pattern.fullmatch("don'tplaysomejazz")
