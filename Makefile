@@ -3,14 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release of torch that `make lock` pins. pip picks its build: CUDA on Linux, Metal on a Mac.
 TORCH := 2.13.0
-# Human speech to score on, or for listener and an4 to train on: make quickstart DATA="a.jsonl b.jsonl"
+# Human speech to score on: make quickstart DATA="a.jsonl b.jsonl". For listener and an4, one corpus to train on.
 DATA ?=
 # Human speech that is no request, on which quickstart and barista count false calls
 OTHER ?=
 # Human speech for listener to score on
 DEV ?=
-# The model that barista starts from: the listener if it has been made. With FROM= it starts from nothing.
-FROM ?= $(wildcard runs/listener/model)
+# With FROM=listener, the barista starts from runs/listener/model.
+FROM ?=
 
 .PHONY: quickstart listener barista an4 ablation voila test lint gpu-check lock
 
@@ -30,11 +30,11 @@ voila: .venv/synth
 barista: .venv/core
 	$(if $(DATA),$(BIN)/python data.py $(DATA))
 	$(BIN)/python examples/barista.py runs/barista
-	$(BIN)/python -m examples.declines runs/barista/chats.jsonl runs/barista/declines.jsonl --count 500
+	$(BIN)/python -m examples.declines runs/barista/chats.jsonl runs/barista/declines.jsonl
 	$(BIN)/python data.py runs/barista/chats.jsonl --show 1
 	$(BIN)/python synth.py runs/barista/chats.jsonl runs/barista/speech --speed 0.9 1.6 --recogniser None
-	$(BIN)/python synth.py runs/barista/declines.jsonl runs/barista/declines --recogniser None
-	$(BIN)/python align.py recipes/barista-0.toml --out runs/barista/aligned $(if $(FROM),--start $(FROM))
+	$(BIN)/python synth.py runs/barista/declines.jsonl runs/barista/declines --speed 0.9 1.6 --recogniser None
+	$(BIN)/python align.py recipes/barista$(FROM:%=-%)-0.toml --out runs/barista/aligned
 	$(BIN)/python train.py recipes/barista-2.toml --out runs/barista
 	$(BIN)/python synth.py runs/barista/labels.jsonl runs/barista/labels --voices piper:en_US-john-medium --recogniser None
 	$(BIN)/python eval.py tools runs/barista/model runs/barista/labels --json runs/barista/labels.json

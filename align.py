@@ -14,7 +14,7 @@ D decoder width.
 
 import random
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -37,7 +37,7 @@ from support.training.heard import Heard
 from train import fit_encoder_norm
 
 SHARPNESS = 30  # turns cosines into logits
-PULL = 12  # the weight of being near a word, beside that of being nearest to it
+PULL = 5  # the weight of being near a word, beside that of being nearest to it
 COMMON_TOKENS = 2**14  # a tokenizer numbers the commonest first
 RIVALS = 1000  # random tokens that a batch must tell from its own
 WARMUP_STEPS = 30
@@ -66,7 +66,7 @@ class Alignment:
 
 
 def plain(text: str) -> str:
-    """The words, without what cannot be heard. Names keep their capitals, and so their tokens."""
+    """The words, without what cannot be heard. Names after the first word keep their capitals."""
     # Unlike re's, regex's \w holds the combining marks, such as the vowel signs of Hindi.
     text = " ".join(regex.findall(r"[\pL\pN_'][\w\pN']*", text))
     if text.isupper() and len(text) > 1:
@@ -136,7 +136,9 @@ class Coarse(nn.Module):
         width = full.in_features // self.pool
         self.linear = nn.Linear(width, full.out_features, False, full.weight.device)
         by_frame = full.weight.detach().unflatten(1, (self.groups, self.pool, -1))
-        self.linear.weight.data = by_frame.sum(2).flatten(1)  # it starts from what `full` knows
+        self.linear.weight.data = by_frame.sum(2).flatten(
+            1
+        )  # it starts as near to `full` as it can
 
     def forward(self, stacks: Tensor) -> Tensor:
         return self.linear(stacks.unflatten(1, (self.groups, self.pool, -1)).mean(2).flatten(1))
@@ -162,6 +164,21 @@ class Whitening:
         return F.normalize((embeds.float() - self.mean) @ self.matrix, dim=-1)
 
 
+def place_words(log_probs: Tensor, lengths: list[int], words: list[list[int]]) -> Tensor:
+    """(A, W): how likely each audio token is to stand for each word, given what was said.
+
+    That is a softmax's target, and the gradient of CTC's loss is the softmax less its target.
+    """
+    log_probs = log_probs.detach().requires_grad_()
+    padded = torch.nn.utils.rnn.pad_sequence(list(log_probs.split(lengths)))
+    said = padded.new_tensor([word for clip in words for word in clip], dtype=torch.long)
+    # A clip with more words than tokens cannot be aligned, so its targets are its own guesses.
+    sizes, counts = torch.tensor([lengths, [len(clip) for clip in words]])
+    ctc = F.ctc_loss(padded, said, sizes, counts, reduction="sum", zero_infinity=True)
+    [gradient] = torch.autograd.grad(ctc, log_probs)
+    return log_probs.detach().exp() - gradient
+
+
 def alignment_loss(
     embeds: Tensor,
     lengths: list[int],
@@ -175,15 +192,12 @@ def alignment_loss(
     `words` index the rows of `table`, which is (W, D). Row 0 is the blank.
     """
     log_probs = (SHARPNESS * whiten(embeds) @ whiten(table).T).log_softmax(-1)  # (A, W)
-    padded = torch.nn.utils.rnn.pad_sequence(list(log_probs.split(lengths)))
-    targets = table.new_tensor([word for clip in words for word in clip], dtype=torch.long)
-    # A clip with more words than tokens cannot be aligned, and is left out.
-    sizes, counts = torch.tensor([lengths, [len(clip) for clip in words]])
-    ctc = F.ctc_loss(padded, targets, sizes, counts, reduction="sum", zero_infinity=True)
-    # CTC is satisfied once the right word is the nearest. The decoder needs it to be near.
-    heard_words = log_probs.detach().exp() @ F.normalize(table, dim=-1)  # (A, D)
-    distance = 1 - (F.normalize(embeds.float(), dim=-1) * heard_words).sum(-1).mean()
-    return ctc / len(embeds) + pull * distance
+    targets = place_words(log_probs, lengths, words)  # (A, W)
+    cross_entropy = -(targets * log_probs).sum(-1).mean()
+    # That is satisfied once the right word is the nearest. The decoder needs it to be near.
+    wanted = targets @ F.normalize(table, dim=-1)  # (A, D)
+    cosines = (F.normalize(embeds.float(), dim=-1) * wanted).sum(-1)
+    return cross_entropy + pull * (1 - cosines.mean())
 
 
 def fit(
@@ -217,6 +231,7 @@ def fit(
         said = [token for clip in batch for token in clip.tokens]
         column = {token: i for i, token in enumerate(dict.fromkeys([blank, *said, *rivals]))}
         table = model.decoder.embed(torch.tensor([*column], device=model.device)).float()  # (W, D)
+        # Some tokenizers write a number after a space of its own, which CTC takes for a blank.
         words = [[column[token] for token in clip.tokens if token != blank] for clip in batch]
         pull = PULL * min(1, 2 * step / recipe.steps)
         loss = alignment_loss(embeds, lengths, table, words, whiten, pull)
@@ -244,7 +259,7 @@ def nearest_words(model: SpeechModel, clips: list[Tensor]) -> list[str]:
     texts = []
     for tokens in nearest.split([model.projector.count(len(frames)) for frames in clips]):
         words = [token for token, _ in groupby(tokens.tolist()) if token != blank]
-        texts.append(model.tokenizer.decode(words))
+        texts.append(regex.sub(r"(?<=\pL)(?=\d)", " ", model.tokenizer.decode(words)))
     return texts
 
 
@@ -260,6 +275,7 @@ def align(recipe: Alignment, out: Path) -> None:
     record = inputs.record(recipe, finished=out.exists())
     if out.exists():
         heard.check_same(out, recipe, record)
+        shutil.rmtree(heard.unfinished(out), ignore_errors=True)
         return print(f"{out} is finished already")
     model = new_model(recipe)
     folder = heard.open_folder(out, recipe, record)
@@ -269,16 +285,14 @@ def align(recipe: Alignment, out: Path) -> None:
     shutil.rmtree(folder)
 
 
-def main(recipe: Path, /, out: Path, start: str | None = None) -> None:
+def main(recipe: Path, /, out: Path) -> None:
     """Make a model whose projector is aligned with the decoder's words, for train.py to start from.
 
     Args:
         recipe: A TOML file, such as recipes/quickstart-0.toml.
         out: The model's folder. The same command again resumes.
-        start: A saved model to teach more words, in place of the recipe's [model].
     """
-    settings = read_toml(Alignment, recipe)
-    align(replace(settings, model=Parts(start)) if start else settings, out)
+    align(read_toml(Alignment, recipe), out)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,6 @@ def main(chats: Path, out: Path, /, count: int = 1000, reply: str = wordings.CAN
     if count < 1 or out.resolve() == chats.resolve():
         raise InputError("--count must be 1 or more, and OUT another file than CHATS")
     corpus, rng = open_corpus(chats, "train"), random.Random(0)
-    if not len(corpus):
-        raise InputError(f"{chats} has no chats")
     words = everyday.common_words(load(SMALL_DECODER), WORDS)
     made = steps.noises(out.parent, int(NOISE * count), home.NOT_HEARD)
     made += [[wordings.outside(words, rng)[0], say("assistant", reply)] for _ in range(count - len(made))]

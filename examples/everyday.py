@@ -1,4 +1,4 @@
-"""Text about anything at all, with no download: the commonest words of English, in the frames of everyday sentences.
+"""Text about anything at all, with no download: the commonest words of English, in the patterns of everyday sentences.
 
 The sentences are mostly nonsense, such as "Where is the purple of Egypt?" A projector hears one word at a time, so it
 does not mind, and every word is read equally often. In real text, the 3,000th word comes once in two hours.
@@ -75,8 +75,8 @@ def shuffled_for_ever(words: list[str], rng: random.Random) -> Iterator[str]:
         yield from rng.sample(words, len(words))
 
 
-def sentences(frames: list[str], words: list[str], count: int, seed: str = "") -> list[str]:
+def sentences(grammars: list[str], words: list[str], count: int, seed: str = "") -> list[str]:
     rng = random.Random(f"everyday {seed}")
     stream = shuffled_for_ever(words, rng)
-    drawn = (expand(rng.choice(frames), rng) for _ in range(count))
-    return [sentence(re.sub(r"\*", lambda _: next(stream), frame)) for frame in drawn]
+    drawn = (expand(rng.choice(grammars), rng) for _ in range(count))
+    return [sentence(re.sub(r"\*", lambda _: next(stream), text)) for text in drawn]

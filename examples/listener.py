@@ -8,12 +8,16 @@ learns to transcribe, and to react to a sentence as its backbone does to the sam
 Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
 """
 
+import gzip
 import json
+import math
+import re
 import tarfile
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.request import urlopen
 
 import numpy as np
@@ -30,6 +34,7 @@ from generate import fuse
 from model import SpeechModel, load
 from support.formats import audio, inputs
 from support.formats.config import InputError, cli, located, replacing
+from support.formats.conversation import Conversation
 from support.formats.corpora import Corpus, open_corpus
 from support.formats.released import SMALL_DECODER, SMALL_ENCODER
 from support.formats.tables import write_rows
@@ -48,9 +53,20 @@ WORDS = 5000
 COUNTS = {"statements": 5500, "questions": 1500, "more_statements": 1000, "more_questions": 900, "noises": 60}
 COUNTS |= {"replay": 100, "quiz": len(quiz.QUIZ)}
 SPEED = 0.95, 1.4
-QUIZ_TOKENS = 32
-PASSES, BATCH = 8, 16  # for each point of the curve of WER against hours
+QUIZ_TOKENS, DEV_CLIPS = 32, 250
+CURVE_STEPS, CURVE_WIDTH = 500, 1024  # small projectors, so that the curve of WER against hours is quick
 FRAMES_AN_HOUR = 50 * 3600
+
+
+def unpack(stream: Any, folder: Path) -> None:
+    """Only plain files, and only inside `folder`."""
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
+        for member in archive:
+            if member.isfile() and re.fullmatch(r"LibriSpeech(/\w[\w.-]*)+", member.name):
+                file: Any = archive.extractfile(member)
+                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / member.name).write_bytes(file.read())
+    stream.read()  # gzip's checksum is at the very end
 
 
 def download(part: str, folder: Path, address: str = MINI_LIBRISPEECH) -> Path:
@@ -58,11 +74,14 @@ def download(part: str, folder: Path, address: str = MINI_LIBRISPEECH) -> Path:
     if not (folder / part).exists():
         url = f"{address}/{part}.tar.gz"
         try:
-            with replacing(folder / part) as scratch, urlopen(url, timeout=60) as response:
-                bar = tqdm.wrapattr(response, "read", response.length, desc=part)
-                with bar as stream, tarfile.open(fileobj=stream, mode="r|gz") as archive:
-                    archive.extractall(scratch, filter="data")
-        except (OSError, tarfile.TarError) as error:
+            with (
+                replacing(folder / part) as scratch,
+                urlopen(url, timeout=60) as response,
+                tqdm.wrapattr(response, "read", response.length, desc=part) as counted,
+                gzip.open(counted) as stream,
+            ):
+                unpack(stream, scratch)
+        except (OSError, EOFError, tarfile.TarError) as error:
             raise InputError(f"could not download {url}: {error}. Try again, or give a corpus as DATA=") from None
     return folder / part / "LibriSpeech" / part
 
@@ -99,8 +118,8 @@ def make_data(corpus: Corpus, data: Path, scale: float) -> None:
     words = everyday.common_words(backbone, WORDS)
     write_rows(data / "human.jsonl", human_transcripts(corpus, data, backbone.tokenizer, scale))
 
-    def voiced(name: str, frames: list[str]) -> list[list[dict]]:
-        texts = everyday.sentences(frames, words, counts[name], seed=name)
+    def voiced(name: str, grammars: list[str]) -> list[list[dict]]:
+        texts = everyday.sentences(grammars, words, counts[name], seed=name)
         return steps.voice([[say("user", text)] for text in texts], data, name, tts.split_voices()[0], SPEED)
 
     noises = steps.noises(data, counts["noises"], "")
@@ -116,23 +135,30 @@ def make_data(corpus: Corpus, data: Path, scale: float) -> None:
     write_rows(data / "replay.jsonl", steps.answered(backbone, home.chats(home.general, counts["replay"]), data, 32))
 
 
+def sample(dev: Path) -> list[Conversation]:
+    """At most DEV_CLIPS, spread over all the speakers."""
+    corpus = open_corpus(dev, "test")
+    return [corpus[i] for i in range(0, len(corpus), math.ceil(len(corpus) / DEV_CLIPS))]
+
+
 def sized(recipe: Alignment) -> Alignment:
     """The recipe, changed to hear each clip about once, whatever the size of the corpus."""
     sources = [replace(source, weight=float(len(source.open()))) for source in recipe.sources]
     return replace(recipe, sources=sources, clips=int(sum(source.weight for source in sources)))
 
 
-def wer_by_hours(recipe: Alignment, out: Path, dev: Path) -> list[dict]:
+def wer_by_hours(recipe: Alignment, out: Path, dev: Path, scale: float) -> list[dict]:
     """Align on an eighth, a quarter, a half and all of the human speech, and score each projector with no decoder."""
     model = align.new_model(recipe)
     folder = heard.open_folder(out / "aligned", recipe, inputs.record(recipe))  # the main run will find the frames
     human = [clip for clip in align.listen(model, recipe, folder) if clip.source == 0]
-    parts = [conversation.parts("audio")[0] for conversation in open_corpus(dev, "test")]
+    parts = [conversation.parts("audio")[0] for conversation in sample(dev)]
     frames = [torch.cat(model.encoder([model.waveform(part["clip"])])) for part in parts]
+    small = replace(recipe, model=replace(recipe.model, projector_width=CURVE_WIDTH), batch_size=16)
     curve = []
-    for share in 1 / 8, 1 / 4, 1 / 2, 1:
-        clips, model = human[: scaled(len(human), share)], align.new_model(recipe)
-        align.fit(model, clips, replace(recipe, steps=scaled(len(clips), PASSES / BATCH), batch_size=BATCH))
+    for share in (1 / 8, 1 / 4, 1 / 2, 1) if human else ():
+        clips, model = human[: scaled(len(human), share)], align.new_model(small)
+        align.fit(model, clips, replace(small, steps=scaled(CURVE_STEPS, scale * share**0.5)))
         errors = steps.word_errors([part["text"] for part in parts], align.nearest_words(model, frames))
         hours = sum(len(clip.frames) for clip in clips) / FRAMES_AN_HOUR
         curve.append({"hours": hours, "wer": with_interval(errors)})
@@ -167,8 +193,9 @@ def score(out: Path, dev: Path | None) -> dict:
     model, backbone = fuse(model), fuse(backbone)
     found: dict = {"text_kl": retention["kl"], "quiz": take_quiz(model, backbone, out / "data")}
     if dev:
-        found["wer"] = with_interval(marks("asr", model, open_corpus(dev, "test"))["wer"])
-        found["wer_by_hours"] = json.loads((out / "hours.json").read_bytes()) if (out / "hours.json").exists() else []
+        found["wer"] = with_interval(marks("asr", model, sample(dev))["wer"])
+        curves = json.loads((out / "hours.json").read_bytes()) if (out / "hours.json").exists() else {}
+        found["wer_by_hours"] = curves.get(str(dev), [])  # it can be measured only while the frames are on disk
     return found
 
 
@@ -213,7 +240,8 @@ def main(out: Path = OUT, data: Path | None = None, dev: Path | None = None, sca
     print("2/5: aligning the projector with the decoder's words")
     alignment = sized(alignment)
     if dev and not (out / "aligned").exists() and not (out / "hours.json").exists():
-        (out / "hours.json").write_text(json.dumps(wer_by_hours(alignment, out, dev)))
+        with replacing(out / "hours.json") as scratch:
+            scratch.write_text(json.dumps({str(dev): wer_by_hours(alignment, out, dev, scale)}))
     steps.align_apart(alignment, out / "aligned")
     print("3/5: stage one, the projector")
     train(stage_one, out / "stage1")

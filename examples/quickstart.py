@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +38,8 @@ OUT = Path("runs/quickstart")
 WORDS = 1500  # of everyday English, for what is said besides the commands
 SPOKEN = {"request": 1500, "practice": 650, "near_miss": 1250, "outside": 380, "unclear": 220, "small_talk": 220}
 SPOKEN |= {"amount": 800, "value": 500}
-TYPED = {"typed_request": 1700, "near_miss": 1500, "typed_unclear": 50, "small_talk": 200}
-COUNTS = {"digits": 1500, "noises": 90, "questions": 130, "test": 120, "unseen wordings": 200}
+TYPED = {"typed_request": 1200, "near_miss": 900, "typed_unclear": 50, "small_talk": 200}
+COUNTS = {"digits": 1500, "noises": 90, "questions": 130, "test": 120}
 SPEED = 0.8, 1.2
 MIN_READINGS = 8  # of a word, for it to be learnt by ear
 MAX_WORDS = 50  # a dialogue in which the user has said more ends there, so that it fits in a pack
@@ -83,14 +82,14 @@ def dialogues(exchanges: list[Messages]) -> Iterator[dict]:
 
 def make_tests(data: Path, scale: float) -> None:
     """In voices that training never has: plain commands, and wordings that no grammar of ours can produce."""
-    rows = map(json.loads, (ROOT / "recipes/home-wordings.jsonl").read_bytes().splitlines())
+    rows = [*map(json.loads, (ROOT / "recipes/home-wordings.jsonl").read_bytes().splitlines())]
     tests: dict[str, list[Messages]] = {"wordings": [], "near-misses": []}
-    for row in islice(rows, 2 * scaled(COUNTS["unseen wordings"] // 2, scale)):
+    for row in rows:
         due = call(**row["call"]) if row["call"] else say("assistant", wordings.NOTED)
         tests["wordings" if row["call"] else "near-misses"].append([say("user", row["text"]), due])
-    tests["test"] = home.chats(home.command, scaled(COUNTS["test"], scale), test=True)
+    tests["test"] = home.chats(home.command, COUNTS["test"], test=True)
     for name, chats in tests.items():
-        chats = steps.voice(chats, data, name, tts.split_voices()[1], (0.75, 1.1))
+        chats = steps.voice(chats[: scaled(len(chats), scale)], data, name, tts.split_voices()[1], (0.75, 1.1))
         write_rows(data / f"{name}.jsonl", ({"messages": chat[:2], "tools": home.TOOLS} for chat in chats))
 
 

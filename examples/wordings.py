@@ -14,7 +14,7 @@ from examples import everyday, home
 from examples.grammar import exchange, expand, is_question, say, sentence
 
 # fmt: off
-# Few enough to be heard often. The home has no such rooms, so a call for one may fail.
+# Few enough to be heard often.
 ROOMS = [*4 * home.ROOMS, "dining room", "basement", "garden"]
 CITIES = [*home.CITIES, "Rome", "Dublin", "Seattle", "Miami"]
 GENRES = [*2 * home.GENRES, "folk", "metal", "hip hop"]
@@ -236,7 +236,9 @@ def draw_slots(rng: random.Random) -> dict:
     said = home.spell_time(time).replace(" and ", rng.choice([" and ", " and ", " "]))
     if rng.random() < 0.12:
         said, time = rng.choice([("half an hour", {"minutes": 30}), ("an hour", {"hours": 1})])
-    adjective = re.sub(r"s\b|\ban ", "", said.replace("an hour", "1 hour") if said == "an hour" else said)
+    adjective = {"an hour": "1 hour", "half an hour": "half hour"}.get(
+        said, re.sub(r"s\b", "", said)
+    )  # a 5 minute timer
     return slots | {"time": time, "duration": said, "durations": adjective, "count": rng.randint(0, 20)}
 
 
@@ -251,9 +253,9 @@ def wording(name: str, slots: dict, words: list[str], rng: random.Random) -> str
     return text[:-1] + "?" if is_question(text.rpartition(", ")[2]) else text
 
 
-def request(words: list[str], rng: random.Random, rare: dict | None = None) -> list[dict]:
+def request(words: list[str], rng: random.Random, rare: dict | None = None, name: str = "") -> list[dict]:
     """A command in any wording, its call, the result and the reply. One call in eight fails."""
-    name, slots = intent(rng), draw_slots(rng) | (rare or {})
+    name, slots = name or intent(rng), draw_slots(rng) | (rare or {})
     text = wording(name, slots, words, rng)
     if name.startswith("lights "):
         name, slots["on"] = name.split()
@@ -269,8 +271,9 @@ def value(words: list[str], rng: random.Random) -> list[dict]:
 
 
 def typed_request(words: list[str], rng: random.Random) -> list[dict]:
+    """With any value, and more often to cancel or stop: those are the most like a negation."""
     rare = {slot: rng.choice(values) for slot, values in RARE.items() if rng.random() < 0.5}
-    return request(words, rng, rare)
+    return request(words, rng, rare, rng.choice([*8 * [""], "cancel", "stop"]))
 
 
 def unclear(words: list[str], rng: random.Random, spoken: bool = True) -> list[dict]:
@@ -297,8 +300,8 @@ def near_miss(words: list[str], rng: random.Random) -> list[dict]:
 
 def outside(words: list[str], rng: random.Random) -> list[dict]:
     """Speech about anything else. This model knows too few words by ear to answer it."""
-    frames = rng.choice([everyday.STATEMENTS, everyday.QUESTIONS, OTHER_REQUESTS, OTHER_REQUESTS])
-    grammar = ", and ".join(rng.choices(frames, k=3 if frames is everyday.STATEMENTS and rng.random() < 0.1 else 1))
+    grammars = rng.choice([everyday.STATEMENTS, everyday.QUESTIONS, OTHER_REQUESTS, OTHER_REQUESTS])
+    grammar = ", and ".join(rng.choices(grammars, k=3 if grammars is everyday.STATEMENTS and rng.random() < 0.1 else 1))
     return exchange(fill(grammar, draw_slots(rng), words, rng), CANT)
 
 

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -25,18 +24,18 @@ class Heard(NamedTuple):
 
 def write_shard(path: Path, clips: list[Heard]) -> None:
     """The frames go beside `path`. The index at `path` is written last, and so marks a whole shard."""
-    if clips:
-        np.save(path.with_suffix(".npy"), torch.cat([clip.frames for clip in clips]).numpy())
+    path.with_suffix(".fp16").write_bytes(b"".join(clip.frames.numpy().tobytes() for clip in clips))
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps([[len(clip.frames), clip.tokens, clip.source] for clip in clips]))
+        scratch.write_text(json.dumps([[clip.frames.shape, clip.tokens, clip.source] for clip in clips]))
 
 
 def read_shard(path: Path) -> list[Heard]:
     if not (index := json.loads(path.read_bytes())):
         return []
-    frames = torch.from_numpy(np.load(path.with_suffix(".npy"), mmap_mode="c"))
-    pieces = frames.split([length for length, _, _ in index])
-    return [Heard(piece, tokens, source) for piece, (_, tokens, source) in zip(pieces, index)]
+    sizes = [S * C for (S, C), _, _ in index]
+    # Unlike numpy's map, torch's keeps no file open, and a large corpus has thousands of shards.
+    values = torch.from_file(str(path.with_suffix(".fp16")), False, sum(sizes), dtype=torch.float16)
+    return [Heard(x.view(shape), tokens, source) for x, (shape, tokens, source) in zip(values.split(sizes), index)]
 
 
 def save_checkpoint(path: Path, step: int, projector: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -70,9 +69,13 @@ def check_same(folder: Path, recipe: Any, record: inputs.Record) -> None:
     inputs.check_finished(folder, made["inputs"], record)
 
 
+def unfinished(out: Path) -> Path:
+    """The folder of the work on the model `out`."""
+    return out.with_name(f"{out.name}.unfinished")
+
+
 def open_folder(out: Path, recipe: Any, record: inputs.Record) -> Path:
-    """The folder of the unfinished work on the model `out`."""
-    folder = out.with_name(f"{out.name}.unfinished")
+    folder = unfinished(out)
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / "config.json") as scratch:

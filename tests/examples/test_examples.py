@@ -61,7 +61,7 @@ def test_the_quickstart_and_the_ablation_that_starts_from_it(tmp_path):
     assert list(read_report(tmp_path / "runs/ablation")) == ["ce", "ce-replay", "kl", "mixture"]
 
 
-def test_the_listener(tmp_path, digits):
+def test_the_listener_and_a_barista_that_starts_from_it(tmp_path, digits):
     nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", digits, "--dev", digits)
     report = read_report(tmp_path / "runs/listener")
     assert len(report["quiz"]["accuracy"]) == len(report["wer_by_hours"]) == 4
@@ -69,10 +69,13 @@ def test_the_listener(tmp_path, digits):
     other.write_text(digits.read_text().replace("seven", "eight"))
     assert "other --data" in nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", other, check=False).stderr
 
-
-def test_the_barista(tmp_path, digits):
-    report = make(tmp_path, "barista", "FROM=", f"OTHER={digits}")
+    report = make(tmp_path, "barista", "FROM=listener", f"OTHER={digits}")
+    assert (report["examples"], report["failed"]) == (2, 0)
     assert list(json.loads((tmp_path / "runs/barista/false-calls.json").read_bytes())) == [str(digits)]
+
+
+def test_the_barista(tmp_path):
+    report = make(tmp_path, "barista")
     assert (report["examples"], report["failed"]) == (2, 0)
 
 

@@ -58,7 +58,7 @@ def test_a_request_says_the_values_of_its_call():
 
 def as_pattern(grammar, words, order=""):
     """A regular expression for all that a grammar can say, with no spaces or punctuation."""
-    duration = r"(?:\d+(?:hour|minute|second)s?(?:and)?)+|halfanhour|anhour"
+    duration = r"(?:\d+(?:hour|minute|second)s?(?:and)?)+|halfanhour|halfhour|anhour"
     slots = {"room": wordings.ROOMS, "city": wordings.CITIES, "genre": wordings.GENRES, "on": ["on", "off"]}
     slots = {name: "|".join({*values}).lower().replace(" ", "") for name, values in slots.items()}
     slots |= {"count": r"\d+", "degrees": r"\d+", "duration": duration, "durations": duration, "order": order}
