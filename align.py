@@ -136,9 +136,7 @@ class Coarse(nn.Module):
         width = full.in_features // self.pool
         self.linear = nn.Linear(width, full.out_features, False, full.weight.device)
         by_frame = full.weight.detach().unflatten(1, (self.groups, self.pool, -1))
-        self.linear.weight.data = by_frame.sum(2).flatten(
-            1
-        )  # it starts as near to `full` as it can
+        self.linear.weight.data = by_frame.sum(2).flatten(1)  # as near to `full` as it can be
 
     def forward(self, stacks: Tensor) -> Tensor:
         return self.linear(stacks.unflatten(1, (self.groups, self.pool, -1)).mean(2).flatten(1))
@@ -259,7 +257,8 @@ def nearest_words(model: SpeechModel, clips: list[Tensor]) -> list[str]:
     texts = []
     for tokens in nearest.split([model.projector.count(len(frames)) for frames in clips]):
         words = [token for token, _ in groupby(tokens.tolist()) if token != blank]
-        texts.append(regex.sub(r"(?<=\pL)(?=\d)", " ", model.tokenizer.decode(words)))
+        text = model.tokenizer.decode(words)
+        texts.append(regex.sub(r"(?<=\pL)(?=\d)", " ", text))  # a number's space went as a blank
     return texts
 
 

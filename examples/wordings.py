@@ -227,7 +227,11 @@ def fill(grammar: str, slots: dict, words: list[str], rng: random.Random) -> str
 
 def draw_slots(rng: random.Random) -> dict:
     """Values for a grammar's slots. `time` is the duration as the timer takes it."""
-    slots: dict = home.draw_slots(rng) | {"room": rng.choice(ROOMS), "city": rng.choice(CITIES), "genre": rng.choice(GENRES)}
+    slots: dict = home.draw_slots(rng) | {
+        "room": rng.choice(ROOMS),
+        "city": rng.choice(CITIES),
+        "genre": rng.choice(GENRES),
+    }
     hours, seconds = rng.choice([1, 2, 2, 3, rng.randint(1, 12)]), rng.choice([rng.randint(5, 59), 30, 45, 90, 20, 10])
     quarter = rng.choice([10, 15, 20, 30, 45])
     times: list[dict] = [{"minutes": slots["minutes"]}, {"hours": hours}, {"seconds": seconds}]
