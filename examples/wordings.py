@@ -206,6 +206,8 @@ NEAR_MISSES = [
               "[find|book|buy] [a|some|{count}] [{genre} [tickets|lessons|*]|tickets for the {genre} *]|"
               "[cancel|stop] [my|the] [order|meeting|flight|car|*]]"),
 ]  # fmt: skip
+MISS_BEFORE = f"[{'|' * 20}hey,|okay,|actually,|oh,|I think|{REASON},]"
+MISS_AFTER = f"[{'|' * 12}, please|, thanks|, {REASON}]"
 UNSAID = {
     "room": f"{TURN} [{{on}} the {LIGHTS}|the {LIGHTS} {{on}}]",
     "city": "[what's the weather [|like] [|today|outside]|is it raining|will it rain today]",
@@ -297,9 +299,10 @@ def near_miss(words: list[str], rng: random.Random) -> list[dict]:
     [(_, reply, grammar)] = rng.choices(NEAR_MISSES, [weight for weight, _, _ in NEAR_MISSES])
     slots = draw_slots(rng)
     slots["order"] = fill(rng.choice(ORDERS[intent(rng)]), slots, words, rng)
-    before = f"[{'|' * 20}hey,|okay,|actually,|oh,|I think|{REASON},]"
-    after = f"[{'|' * 12}, please|, thanks|, {REASON}]" if reply != CANT_CHECK else ""
-    return exchange(fill(f"{before} {POLITE if reply == CANT else ''} {grammar} {after}", slots, words, rng), reply)
+    after = MISS_AFTER if reply != CANT_CHECK else ""
+    return exchange(
+        fill(f"{MISS_BEFORE} {POLITE if reply == CANT else ''} {grammar} {after}", slots, words, rng), reply
+    )
 
 
 def outside(words: list[str], rng: random.Random) -> list[dict]:

@@ -71,7 +71,8 @@ def test_no_grammar_can_produce_a_sentence_of_the_unseen_wordings():
     words = "|".join(everyday.common_words(load(SMALL_DECODER), quickstart.WORDS)).lower()
     orders, wishes = ("|".join(sum(kind.values(), [])) for kind in (wordings.ORDERS, wordings.WISHES))
     misses = "|".join(grammar for _, _, grammar in wordings.NEAR_MISSES)
-    grammar = f"{wordings.BEFORE}[{wordings.POLITE}[{orders}|{misses}]|{wishes}]{wordings.AFTER}"
+    requests = f"{wordings.BEFORE}[{wordings.POLITE}[{orders}]|{wishes}]{wordings.AFTER}"
+    grammar = f"[{requests}|{wordings.MISS_BEFORE}{wordings.POLITE}[{misses}]{wordings.MISS_AFTER}]"
     pattern = re.compile(as_pattern(grammar, words, as_pattern(orders, words)))
     assert pattern.fullmatch("couldyouturnthekitchenlightsoff") and pattern.fullmatch("don'tplaysomejazz")
     for row in map(json.loads, (ROOT / "recipes/home-wordings.jsonl").read_bytes().splitlines()):

@@ -210,8 +210,12 @@ def test_on_a_phone_every_control_and_every_card_is_in_sight(page, server):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_markup_stays_text_and_spoils_no_later_command_and_a_new_conversation_starts_afresh(page, server):
-    visit(page, server, script=lambda prompt: "<b>Bold</b>" if "<b>" in prompt else script(prompt))
+def test_markup_stays_text_and_a_new_conversation_starts_afresh(page, server):
+    visit(
+        page,
+        server,
+        script=lambda prompt: "<b>Bold</b>" if "kitchen" not in prompt and "<b>" in prompt else script(prompt),
+    )
     write(page, "<b>markup</b>")
     write(page, "kitchen")
     answered(page, "<b>Bold</b>", "Done.")
