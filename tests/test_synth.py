@@ -207,8 +207,9 @@ def test_a_killed_run_of_many_processes_resumes_to_the_same_rows(tmp_path):
         assert rows(killed / name) == rows(tmp_path / "whole" / name) and len(rows(killed / name)) == count
     assert len({conversation.speaker for conversation in open_corpus(killed)}) > 80
     for conversation in open_corpus(killed):  # each of the example's calls holds what was said
-        arguments = conversation.messages[1]["tool_calls"][0]["function"]["arguments"]
-        assert all(value in conversation.parts("audio")[0]["text"] for value in arguments.values())
+        said = " ".join(part["text"] for part in conversation.parts("audio"))
+        calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", [])]
+        assert all(value in said for call in calls for value in call["arguments"].values())
 
 
 def test_a_folder_is_never_shared_by_two_inputs_or_two_runs(tmp_path):

@@ -64,7 +64,7 @@ def test_the_quickstart_and_the_ablation_that_starts_from_it(tmp_path):
 def test_the_listener_and_a_barista_that_starts_from_it(tmp_path, digits):
     nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", digits, "--dev", digits)
     report = read_report(tmp_path / "runs/listener")
-    assert len(report["quiz"]["accuracy"]) == len(report["wer_by_hours"]) == 4
+    assert len(report["quiz"]["accuracy"]) == 4 and {"wer", "wer_by_hours"} <= report.keys()
     other = digits.with_name("other.jsonl")
     other.write_text(digits.read_text().replace("seven", "eight"))
     assert "other --data" in nanovoice(tmp_path, "listener", "--scale", "0.002", "--data", other, check=False).stderr
