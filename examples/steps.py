@@ -120,10 +120,10 @@ def keep_to_scale(out: Path, scale: float) -> None:
     record.write_text(str(scale))
 
 
-def check_human_speech(corpora: tuple[Path, ...], split: str = "test") -> None:
+def check_human_speech(corpora: tuple[Path, ...]) -> None:
     """A missing clip or transcript should not wait for the scoring to be noticed."""
     for path in corpora:
-        for conversation in open_corpus(path, split):
+        for conversation in open_corpus(path, "test"):
             measure(conversation)
             if error := make_item("asr", conversation, {}).error:
                 raise InputError(error)

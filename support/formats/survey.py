@@ -27,11 +27,10 @@ def measure(conversation: Conversation) -> Counter:
     with located(conversation.where):
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
         clips = conversation.parts("audio")
-        after_results = [
-            b for a, b in pairwise(conversation.messages) if (a["role"], b["role"]) == ("tool", "assistant")
-        ]
-        after_requests = [
-            b for a, b in pairwise(conversation.messages) if (a["role"], b["role"]) == ("user", "assistant")
+        answered_in_words = [
+            asked["role"]
+            for asked, reply in pairwise(conversation.messages)
+            if reply["role"] == "assistant" and not reply.get("tool_calls")
         ]
         return Counter(
             {
@@ -39,8 +38,8 @@ def measure(conversation: Conversation) -> Counter:
                 "rows with no answer (not for training)": not replies,
                 "assistant turns": len(replies),
                 "tool calls": sum(len(reply.get("tool_calls", [])) for reply in replies),
-                AFTER_RESULTS: sum(not reply.get("tool_calls") for reply in after_results),
-                NO_CALL: sum(not reply.get("tool_calls") for reply in after_requests) if conversation.tools else 0,
+                AFTER_RESULTS: answered_in_words.count("tool"),
+                NO_CALL: answered_in_words.count("user") if conversation.tools else 0,
                 "images": len([part["picture"].image for part in conversation.parts("image")]),
                 "clips": len(clips),
                 "frames of codes": sum(len(part["codes"]) for part in conversation.parts("codes")),
