@@ -34,7 +34,7 @@ from support.formats.released import Parts
 from support.layers.hardware import hardware
 from support.training import heard
 from support.training.heard import Heard
-from train import fit_encoder_norm
+from support.training.startup import fit_encoder_norm
 
 SHARPNESS = 30  # turns cosines into logits
 PULL = 5  # the weight of being near a word, beside that of being nearest to it

@@ -18,7 +18,6 @@ Shapes: T tokens of a view, N supervised tokens, M of them that are distilled.
 
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -226,8 +225,6 @@ def make_pack(model: SpeechModel, sources: list[Source], examples: list[Example]
 # position is a few integers, and a resumed run sees the same examples as an unbroken one.
 
 Draw = tuple[int, int]  # a source, and how many of its examples come before this one
-Row = tuple[int, int]  # a source, and a row of its corpus
-BAD_SHARE = 0.1  # of a source's rows. With more, the fault is in the corpus as a whole.
 
 
 @dataclass
@@ -292,17 +289,6 @@ class Mixture:
         except InputError as error:
             return draw, error
 
-    def too_many(self, bad_rows: dict[Row, str]) -> InputError | None:
-        """The error that stops the run, if the last of these rows is more than it may skip."""
-        by_source: Counter = Counter()
-        for (source, _), cause in bad_rows.items():
-            by_source[source] += 1
-            if by_source.total() > self.max_bad_rows:
-                return InputError(f"{cause} (a run skips max_bad_rows = {self.max_bad_rows} rows)")
-            if by_source[source] > BAD_SHARE * len(self.corpora[source]):
-                return InputError(f"{cause} (over {BAD_SHARE:.0%} of this source's rows are bad)")
-        return None
-
 
 POOL = 96  # examples that a shard holds, to choose among those that share a prefix or fill a gap
 CHEAP = 1 / 3  # of a pack. An example that adds more has a long prefix of its own.
@@ -337,7 +323,7 @@ class DataShard:
             self.drawn[source] += 1
             if isinstance(example, InputError):
                 self.bad_rows[source, self.mixture.row(source, draw)] = str(example)
-                if error := self.mixture.too_many(self.bad_rows):
+                if error := loader.too_many(self.bad_rows, self.mixture):
                     raise error
             else:
                 self.pool[source, draw] = example

@@ -12,7 +12,7 @@ we keep one chunk, and rows without weight never meet the head. docs/loss.md has
 
 This file can be copied alone. It needs torch, and uses Triton on a GPU if that is installed.
 
-Shapes: N rows, M of them that are distilled, H hidden width, V vocabulary.
+Shapes: N rows, M of them that are distilled, H hidden width (D elsewhere), V vocabulary.
 """
 
 import math

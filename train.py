@@ -20,7 +20,7 @@ Shapes: N supervised rows of a pack, M of them that are distilled, D decoder wid
 
 import math
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ import torch
 from torch import Tensor
 from tyro.conf import UseAppendAction
 
-from data import Batch, Mixture, Pack, batches
+from data import Batch, Pack, batches
 from losses import mixture_loss, plain_mixture_loss
 from model import Blueprint, SpeechModel
 from support.formats.config import InputError, cli
@@ -40,6 +40,7 @@ from support.training.bad_rows import BadRows
 from support.training.muon import Muon
 from support.training.parallel import Cluster
 from support.training.recipe import Recipe, model_type, read_recipe
+from support.training.startup import fit_encoder_norm
 from support.training.validation import Validation
 from teacher import Lookahead, Teacher, make_teacher, run_teacher
 
@@ -92,7 +93,7 @@ class Student:
         self.data_state: dict[str, dict] = {}  # the data's position after the last step
         model = blueprint.on_meta()
         self.validation = Validation(recipe, model, cluster)
-        recipe.set_trainable(model, cluster.dtype)  # fp32 if it learns, else this dtype
+        recipe.set_trainable(model, cluster.dtype)  # all the decoder is fp32 if any of it learns
         if cluster.compiles:
             parallel.compile_layers(model.decoder, recipe.pack_tokens)
         if recipe.activation_checkpointing:
@@ -195,18 +196,6 @@ def loop(
                     saved = f"Step {step} is saved in {out}"
                     return f"{reason}\n{saved}, and the same command continues from there."
     return None
-
-
-def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
-    """Fit it to at most 64 of the sources' first clips."""
-    waveforms = []
-    for source in range(len(mixture.sources)):
-        for draw in range(32):
-            with suppress(InputError):  # the loader will meet this bad row too, and count it
-                parts = mixture.conversation(source, draw).parts("audio")
-                waveforms += [model.waveform(part["clip"]) for part in parts]
-    if waveforms:
-        model.encoder.fit_norm(waveforms[:: len(waveforms) // 64 + 1])
 
 
 def run_student(blueprint: Blueprint, recipe: Recipe, cluster: Cluster, out: Path) -> str | None:

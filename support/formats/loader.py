@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -21,11 +21,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from support.formats.config import InputError
 from support.synthesis.workers import CORES, leave_with_parent
 
 MOST_WORKERS = 8  # by default
 AHEAD = 32  # examples for each worker: enough to keep it busy while the packer finishes a pack
 SHARED_BYTES = 2**20  # a smaller tensor is copied through the pipe
+BAD_SHARE = 0.1  # of a source's rows. With more, the fault is in the corpus as a whole.
+Row = tuple[int, int]  # a source, and a row of its corpus
 
 
 def default_workers(device: torch.device) -> int:
@@ -120,3 +123,15 @@ def in_a_process(items: Iterator) -> Iterator:
         process.kill()
         process.join()
         atexit.unregister(process.kill)
+
+
+def too_many(bad_rows: dict[Row, str], mixture: Any) -> InputError | None:
+    """The error that stops the run, if the last of these rows is more than it may skip."""
+    by_source: Counter = Counter()
+    for (source, _), cause in bad_rows.items():
+        by_source[source] += 1
+        if by_source.total() > mixture.max_bad_rows:
+            return InputError(f"{cause} (a run skips max_bad_rows = {mixture.max_bad_rows} rows)")
+        if by_source[source] > BAD_SHARE * len(mixture.corpora[source]):
+            return InputError(f"{cause} (over {BAD_SHARE:.0%} of this source's rows are bad)")
+    return None

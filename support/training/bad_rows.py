@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from data import Batch, Mixture
 from support.formats.config import InputError, replacing
+from support.formats.loader import too_many
 from support.training.parallel import Cluster
 
 
@@ -37,4 +38,4 @@ class BadRows:
             tqdm.write("\n".join(f"bad row: {cause}" for cause in new.values()), sys.stderr)
             with replacing(self.out / "bad_rows.txt") as scratch:
                 scratch.write_text("".join(f"{self.listed[row]}\n" for row in sorted(self.listed)), "utf-8")
-        return batch.error or self.mixture.too_many(self.listed)
+        return batch.error or too_many(self.listed, self.mixture)

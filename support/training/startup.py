@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -124,3 +125,15 @@ def problems(recipe: Recipe, model: SpeechModel, several: bool, out: Path | None
         except InputError as error:
             found.append(str(error))
     return found
+
+
+def fit_encoder_norm(model: SpeechModel, mixture: Mixture) -> None:
+    """Fit it to at most 64 of the sources' first clips."""
+    waveforms = []
+    for source in range(len(mixture.sources)):
+        for draw in range(32):
+            with suppress(InputError):  # whoever reads this bad row next will report it
+                parts = mixture.conversation(source, draw).parts("audio")
+                waveforms += [model.waveform(part["clip"]) for part in parts]
+    if waveforms:
+        model.encoder.fit_norm(waveforms[:: len(waveforms) // 64 + 1])
