@@ -33,7 +33,8 @@ def run() -> list[dict]:
     laps: dict[str, list[float]] = {"listening": [], "speaking": []}
     waits = []
     for text, _ in voila_data.exchanges(home.command, REQUESTS, test=True):
-        speech = audio.resample(utter(text, rng.choice(callers()), rng), audio.RATE, codec.RATE)
+        speech, _ = utter(text, rng.choice(callers(test=True)), rng)
+        speech = audio.resample(speech, audio.RATE, codec.RATE)
         sound, answered = np.pad(speech, (0, 45 * FRAME - len(speech) % FRAME)), False
         for end in range(FRAME, len(sound) + 1, FRAME):
             start = now()

@@ -1,49 +1,62 @@
-"""What `make voila` learns from: home.py's sentences, spoken by both sides, in turns and in two-channel calls.
+"""The sound that `make voila` learns from and is scored on: home.py's sentences, spoken by both sides.
 
-Voila's authors do not say what their duplex data was, so the calls are our own design. The assistant answers soon
-after a request ends, sits through a pause inside one, stops when it is interrupted, and ignores a "yeah":
+Encoding is the dearest step, so no sound is made twice, and voila_tasks.py builds every task from these three files:
 
-    user        set a ..... timer for ten minutes                     yeah             play some jazz
-    assistant                                       timer set for ten minutes     Hello! How c          playing jazz
-
-Each of its waits is now and then a little longer, so a model that misses its moment has also seen what to do next.
+    tts.jsonl        the assistant reads questions and answers, in eight named voices and in hundreds of others
+    tapes.jsonl      a caller, in one room, says ten requests and a few backchannels, and then keeps quiet
+    numbers.jsonl    short clips of what is hardest to hear
 """
 
-import json
-import math
+import functools
 import random
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import chain, cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from examples import home
+from examples import accents, home
 from examples.grammar import say
 from support.formats import audio
 from support.formats.conversation import SAY, TRANSCRIBE
 from support.formats.tables import write_rows
 from support.synthesis import augment, spoken
 from support.synthesis.workers import CORES, in_order
-from voila.codec import FRAME, FRAME_SECONDS, RATE
-from voila.encode import speak_timed
+from voila.codec import RATE
+from voila.encode import speak_timed, trimmed
 from voila.eval import BACKCHANNELS, callers, utter
+
+
+class Voice(NamedTuple):
+    speaker: str
+    throat: float = 1.0  # the sound is played so much faster, which moves pitch and formants as a shorter throat would
+    pitch: float = 1.0
+
 
 MAN, WOMAN = "piper:en_US-john-medium", "piper:en_US-ljspeech-medium"
 UNSEEN = "piper:en_GB-cori-high"
-# Few neural voices are to be had, so each of two is played at four pitches.
-VOICES = {"abel": (MAN, 0.88), "ben": (MAN, 1.0), "cal": (MAN, 1.13), "dev": (MAN, 1.28)}
-VOICES |= {"eve": (WOMAN, 0.8), "fay": (WOMAN, 0.9), "gia": (WOMAN, 1.02), "hana": (WOMAN, 1.15)}
-PERSONA, MANNER = "You are a butler.", "Very good."
+# Few neural voices are to be had. The two of a pair share each reading, since Piper is slow.
+PAIRS = [
+    {"abel": Voice(MAN, 1.0), "ben": Voice(MAN, 0.9)},
+    {"cal": Voice(MAN, 1.11), "dev": Voice(MAN, 1.24)},
+    {"eve": Voice(WOMAN, 0.82), "fay": Voice(WOMAN, 0.91)},
+    {"gia": Voice(WOMAN, 1.0), "hana": Voice(WOMAN, 1.11)},
+]
+NAMES = [name for pair in PAIRS for name in pair]
+# Each persona opens its answers in its own manner.
+PERSONAS = {"You are a butler.": "Very good.", "You are a pirate.": "Aye aye, captain."}
 REFERENCE = (
     "My grandmother kept bees behind the old mill. Every August we carried the jars down to the village, "
     "and sold them from a folding table beside the church."
 )
-ANSWER_AFTER = 0.2  # seconds after the end of a request
-YIELD_AFTER = 0.26  # seconds after the start of an interruption
-JOBS_A_WORKER = 100  # fewer would not repay the seconds that a process takes to start
-COUNTS = {"questions": 6000, "numbers": 1400, "readings": 3600, "calls": 800, "test": 120}
+SPEED = 0.8  # the assistant's. Slower speech survives the codec better.
+MARGIN = round(0.06 * RATE)  # around its speech, or the codec would blur the first sound
+GAP, QUIET = (0.4, 0.5), 1.6  # seconds after each line of a tape, and after the last
+JOBS_A_WORKER = 50  # fewer would not repay the seconds that a process takes to start
+SPLITS = "test", "dev"
+COUNTS = {"tapes": 320, "readings": 850, "voices": 450, "digits": 2400, "amounts": 400, "test": 80}
 
 
 def exchanges(kind: Callable, count: int, test: bool = False) -> list[tuple[str, str]]:
@@ -69,65 +82,71 @@ def through_microphone(speech: np.ndarray, rng: random.Random) -> np.ndarray:
 def ask(data: Path, name: str, text: str, voice: str) -> dict:
     """Write a caller's clip, and return it as a content part."""
     rng = random.Random(name)
+    speech, _ = utter(text, voice, rng)
     margins = [round(rng.uniform(0.05, 0.25) * audio.RATE) for _ in range(2)]
-    speech = np.pad(utter(text, voice, rng), margins)
-    audio.write(data / name, through_microphone(speech, rng), RATE)
-    return {"type": "audio", "path": name, "text": text}
+    audio.write(data / f"{name}.flac", through_microphone(np.pad(speech, margins), rng), RATE)
+    return {"type": "audio", "path": f"{name}.flac", "text": text}
 
 
-def tell(data: Path, name: str, text: str, voice: tuple[str, float]) -> dict:
-    """Likewise for the assistant. It starts with a silent frame, or the codec would blur its first sound."""
-    waveform, starts = speak_timed(text, *voice, RATE)
-    audio.write(data / name, np.pad(waveform, (FRAME, -len(waveform) % FRAME)), RATE)
-    starts = [round(FRAME_SECONDS + at, 2) for at in starts]
-    return {"type": "audio", "path": name, "text": text, "starts": starts}
+def number(data: Path, name: str, text: str, voice: str) -> dict:
+    """Write a number from one of more kinds of speaker, nearly always in a room, and return its row."""
+    rng = np.random.default_rng(random.Random(name).getrandbits(32))
+    speech = accents.speak(text, voice, rng.uniform(0.65, 1.35), rng.uniform(0.8, 1.25))
+    audio.write(data / f"{name}.flac", augment.augment(speech, rng) if rng.random() < 0.85 else speech)
+    return {"audio": f"{name}.flac", "text": text}
 
 
-def frame_after(seconds: float, rng: random.Random) -> float:
-    return FRAME_SECONDS * (math.ceil(seconds / FRAME_SECONDS) + int(rng.expovariate(1.5)))
+def tape(data: Path, name: str, lines: list[tuple[str, str]], voice: str) -> dict:
+    """A row whose `lines` say when each was spoken, and what answers it. A backchannel's answer is empty."""
+    rng = random.Random(name)
+    throat = rng.uniform(0.88, 1.14)
+
+    def silence(seconds: float) -> np.ndarray:
+        return np.zeros(round(seconds * audio.RATE), np.float32)
+
+    sounds, timed = [silence(rng.uniform(*GAP))], []
+    for text, answer in lines:
+        pause = rng.uniform(0.4, 1.2) if len(text.split()) >= 4 and rng.random() < 0.3 else 0
+        speech, starts = utter(text, voice, rng, pause)
+        speech = audio.resample(speech, audio.RATE * throat, audio.RATE)
+        start = sum(map(len, sounds)) / audio.RATE
+        end = start + len(speech) / audio.RATE
+        starts = [start + at / throat for at in starts]
+        timed.append({"text": text, "answer": answer, "start": start, "end": end, "starts": starts})
+        sounds += [speech, silence(rng.uniform(*GAP))]
+    audio.write(data / f"{name}.flac", through_microphone(np.concatenate([*sounds, silence(QUIET)]), rng), RATE)
+    return {"audio": f"{name}.flac", "text": " ".join(text for text, _ in lines), "lines": timed}
 
 
-def call(data: Path, name: str, script: list[tuple[str, dict]], caller: str) -> None:
-    """Write a stereo file, assistant left and caller right, and beside it the times of the assistant's words."""
-    rng, words = random.Random(name), []
-    user, own = np.zeros(90 * audio.RATE, np.float32), np.zeros(90 * RATE, np.float32)
-
-    def place(speech: np.ndarray, start: float) -> float:
-        user[round(start * audio.RATE) :][: len(speech)] += speech
-        return start + len(speech) / audio.RATE
-
-    clock = rng.uniform(0.1, rng.choice([1, 1, 1, 5]))
-    for i, (question, answer) in enumerate(script):
-        pause = rng.uniform(0.4, 1.2) if len(question.split()) >= 4 and rng.random() < 0.35 else 0
-        start = frame_after(place(utter(question, caller, rng, pause), clock) + ANSWER_AFTER, rng)
-        reply = audio.read(data / answer["path"], to_rate=RATE)
-        end, event = start + len(reply) / RATE, rng.random()
-        clock = end + rng.uniform(0.1, rng.choice([1, 1, 1, 4]))
-        next_words = script[i + 1][0].split() if script[i + 1 :] else []
-        if event < 0.45 and end - start > 1.2 and len(next_words) >= 3:  # an interruption
-            clock = rng.uniform(start + 0.1, end - 0.7)
-            end = min(end, frame_after(clock + YIELD_AFTER, rng))
-        elif event < 0.85:  # a backchannel
-            backchannel = utter(rng.choice(BACKCHANNELS), caller, rng)
-            clock = max(clock, 0.3 + place(backchannel, rng.uniform(start + 0.1, end - 0.3)))
-        first, last = round(start * RATE), round(end * RATE)
-        own[first:last] = reply[: last - first]
-        later = [start + at for at in answer["starts"][1:] if start + at < end - FRAME_SECONDS]
-        for word, times in zip(answer["text"].split(), pairwise([start, *later, end])):
-            words.append([word, times, "SPEAKER_MAIN"])
-    user = through_microphone(user[: round(clock * audio.RATE)], rng)
-    audio.write(data / name, np.stack([own[: len(user)], user], 1), RATE)
-    (data / name).with_suffix(".json").write_text(json.dumps({"alignments": words}))
+def tell(data: Path, name: str, text: str, voices: dict[str, Voice]) -> list[dict]:
+    """Rows in which the assistant reads a text, once for each of some voices that differ only in their throats."""
+    speaker, _, pitch = next(iter(voices.values()))
+    speed = SPEED / float(np.mean([voice.throat for voice in voices.values()]))
+    # Whatever a synthesiser does at random, the model could only learn by rote.
+    reading, starts = trimmed(*speak_timed(text, speaker, pitch, RATE, speed, steady=True), RATE, MARGIN)
+    rows = []
+    for called, voice in voices.items():
+        path = f"{name}-{called}.flac"
+        audio.write(data / path, audio.resample(reading, RATE * voice.throat, RATE), RATE)
+        times = [round(at / voice.throat, 2) for at in starts]
+        rows.append(chat([SAY + text], [{"type": "audio", "path": path, "text": text, "starts": times}], called))
+    return rows
 
 
 def each(function: Callable, data: Path, name: str, jobs: list[tuple]) -> list:
     (data / name).mkdir(parents=True, exist_ok=True)
-    named = [(data, f"{name}/{i}.flac", *job) for i, job in enumerate(jobs)]
+    named = [(data, f"{name}/{i}", *job) for i, job in enumerate(jobs)]
     workers = min(CORES, len(jobs) // JOBS_A_WORKER + 1)
     return list(tqdm(in_order(function, named, workers), name, len(jobs), mininterval=1))
 
 
-def chat(asked: list, answer: list, voice: str | None = None, persona: str = "") -> dict:
+def read_out(data: Path, name: str, jobs: list[tuple[str, dict[str, Voice]]]) -> list[dict]:
+    rows = list(chain.from_iterable(each(tell, data, name, jobs)))
+    write_rows(data / f"{name}.jsonl", rows)
+    return rows
+
+
+def chat(asked: list, answer: list, voice: str | list | None = None, persona: str = "") -> dict:
     messages = [say("system", persona)] if persona else []
     for role, content in ("user", asked), ("assistant", answer):
         parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
@@ -135,65 +154,75 @@ def chat(asked: list, answer: list, voice: str | None = None, persona: str = "")
     return {"messages": messages} | ({"voice": voice} if voice else {})
 
 
+def reply_of(row: dict) -> dict:
+    return row["messages"][-1]["content"][0]
+
+
+@functools.cache
+def variants(test: bool) -> list[str]:
+    """espeak's, in one accent: a voice's vector says little of that."""
+    return [voice for voice in callers(test) if voice.startswith("espeak:en-us+")]
+
+
+def any_voice(rng: random.Random) -> Voice:
+    if rng.random() < 0.25:
+        return Voice(rng.choice([MAN, WOMAN]), rng.uniform(0.78, 1.3))
+    return Voice(rng.choice(variants(test=False)), rng.uniform(0.87, 1.15), rng.uniform(0.75, 1.35))
+
+
+def unseen_voices() -> dict[str, Voice]:
+    """Eight speakers that neither the model nor the speaker encoder hears in training."""
+    return {f"unseen-{i}": Voice(speaker) for i, speaker in enumerate([UNSEEN, *variants(test=True)[:7]])}
+
+
+def held_out_callers(split: str) -> list[str]:
+    names = sorted({voice.partition("+")[2] for voice in callers(test=True)})[SPLITS.index(split) :: 2]
+    return [voice for voice in callers(test=True) if voice.partition("+")[2] in names]
+
+
 def make_tests(data: Path, count: int) -> None:
-    """Sentences and callers that training never has, and ten seconds of each voice and of one more."""
-    rng, names, unheard = random.Random(1), [*VOICES] * count, callers(test=True)
-    pairs = exchanges(home.command, count, test=True)
-    asked = each(ask, data, "test-questions", [(text, rng.choice(unheard)) for text, _ in pairs])
-    rows = (chat([part], [answer], name) for part, (_, answer), name in zip(asked, pairs, names))
-    write_rows(data / "test-questions.jsonl", rows)
-    readings = [(text, VOICES[name]) for (text, _), name in zip(pairs, names)]
-    told = each(tell, data, "test-readings", readings)
-    rows = (chat([SAY + part["text"]], [part], name) for part, name in zip(told, names))
-    write_rows(data / "test-readings.jsonl", rows)
-    voices = [*VOICES.values(), (UNSEEN, 1.0)]
-    each(tell, data, "references", [(REFERENCE, voice) for voice in voices])
+    """Sentences and speakers that training never has. The splits share no sentence, and no espeak caller."""
+    rng, pairs = random.Random(1), [*dict.fromkeys(exchanges(home.command, 4 * count + 40, test=True))]
+    for split, size in zip(SPLITS, (count, count // 2 + 1)):
+        own, voices = pairs[SPLITS.index(split) :: 2][:size], held_out_callers(split)
+        for name, some, speakers in ("questions", own, voices), ("piper", own[::2], [UNSEEN]):
+            asked = each(ask, data, f"{split}-{name}", [(text, rng.choice(speakers)) for text, _ in some])
+            rows = (chat([part], [answer], called) for part, (_, answer), called in zip(asked, some, cycle(NAMES)))
+            write_rows(data / f"{split}-{name}.jsonl", rows)
+        named = {name: voice for pair in PAIRS for name, voice in pair.items()}
+        for name, readers in ("readings", named), ("copies", unseen_voices()):
+            jobs = [(text, dict([reader])) for (text, _), reader in zip(own, cycle(readers.items()))]
+            read_out(data, f"{split}-{name}", jobs)
 
 
 def make(data: Path, counts: dict[str, int]) -> None:
     make_tests(data, counts["test"])
-    rng, names, known = random.Random(0), list(VOICES), callers()
-    pairs = exchanges(home.practice, counts["questions"])
-    pairs += exchanges(home.small_talk, counts["questions"] // 15)
-    half = counts["numbers"] // 2
-    numbers = [text for kind in (home.digits, home.amount) for text, _ in exchanges(kind, half)]
-    asking = [(text, rng.choice(known)) for text in [question for question, _ in pairs] + numbers]
-    asked = each(ask, data, "questions", asking)
+    unseen = [{name: voice} for name, voice in unseen_voices().items()]
+    read_out(data, "references", [(REFERENCE, voices) for voices in PAIRS + unseen])
 
-    distinct = dict.fromkeys([MANNER, *(answer for _, answer in pairs)])
-    answers = [(text, name) for text in distinct for name in names]
-    readings = [(text, rng.choice(names)) for text, _ in rng.sample(pairs, counts["readings"])]
-    telling = answers + readings
-    told = each(tell, data, "answers", [(text, VOICES[name]) for text, name in telling])
-    spoken_answer = dict(zip(answers, told))
+    rng, count = random.Random(0), 10 * counts["tapes"]
+    pairs = exchanges(home.practice, count) + exchanges(home.small_talk, count // 15)
+    rng.shuffle(pairs)
+    scripts = [pairs[i :: counts["tapes"]] for i in range(counts["tapes"])]
+    scripts = [lines + [(text, "") for text in rng.sample(BACKCHANNELS, 3)] for lines in scripts]
+    espeak = callers()
+    speakers = [rng.choice([MAN, WOMAN] if rng.random() < 0.25 else espeak) for _ in scripts]
+    tapes = each(tape, data, "tapes", [(rng.sample(lines, len(lines)), who) for lines, who in zip(scripts, speakers)])
+    write_rows(data / "tapes.jsonl", tapes)
 
-    def answered(question: dict | str, answer: str, aloud: bool) -> dict:
-        butler, voice = rng.random() < 0.1, rng.choice(names) if aloud else None
-        texts = [MANNER, answer] if butler else [answer]
-        reply = [spoken_answer[text, voice] if voice else text for text in texts]
-        return chat([question], reply, voice, PERSONA * butler)
+    numbers = exchanges(home.digits, counts["digits"]) + exchanges(home.amount, counts["amounts"])
+    speakers = list(accents.voices())
+    write_rows(data / "numbers.jsonl", each(number, data, "numbers", [(q, rng.choice(speakers)) for q, _ in numbers]))
 
-    heard = [*zip(asked, (answer for _, answer in pairs))]
-    answer_to = dict(pairs)
-    heard += [(part, answer_to[part["text"]]) for part in told if part["text"] in answer_to]
-    speakers = [voice.partition("+")[2] for _, voice in asking] + [name for _, name in telling]
-    labelled = zip(asked + told, speakers)
-    corpora = {
-        "asr": (chat([TRANSCRIBE, part], [part["text"]]) for part in asked + told),
-        "tts": (chat([SAY + text], [part], name) for (text, name), part in zip(telling, told)),
-        "audio-text": (answered(*pair, aloud=False) for pair in heard),
-        "audio-audio": (answered(*pair, aloud=True) for pair in heard),
-        "text-in": (answered(*pair, aloud=rng.random() < 0.3) for pair in pairs),
-        "speakers": ({"audio": p["path"], "text": p["text"], "speaker": s} for p, s in labelled),
-    }
-    for name, rows in corpora.items():
-        write_rows(data / f"{name}.jsonl", rows)
-    all_text = " ".join([PERSONA, SAY, TRANSCRIBE, MANNER, *numbers, *answer_to, *answer_to.values()])
-    (data / "words.txt").write_text("\n".join(sorted(set(all_text.split()))))
+    answers = [*dict.fromkeys([*PERSONAS.values(), *(answer for _, answer in pairs)])]
+    jobs = [(answer, pair) for answer in answers for pair in PAIRS]
+    jobs += [(rng.choice(pairs)[0], rng.choice(PAIRS)) for _ in range(counts["readings"])]
+    for i in range(counts["voices"]):
+        questions, replies = zip(*rng.sample(pairs, 4))
+        voices = {str(i): any_voice(rng)}
+        jobs += [(text, voices) for text in (*questions[1:], replies[0])]
+    told = [(reply_of(row), row["voice"]) for row in read_out(data, "tts", jobs)]
+    write_rows(data / "speakers.jsonl", ({"audio": p["path"], "text": p["text"], "speaker": who} for p, who in told))
 
-    voices = [rng.choice(names) for _ in range(counts["calls"])]
-    drawn = [rng.sample(pairs, min(rng.randint(2, 5), len(pairs))) for _ in voices]
-    scripts = [[(q, spoken_answer[a, name]) for q, a in qa] for qa, name in zip(drawn, voices)]
-    each(call, data, "calls", [(script, rng.choice(known)) for script in scripts])
-    calls = ({"path": f"calls/{i}.flac", "voice": name} for i, name in enumerate(voices))
-    write_rows(data / "calls.jsonl", calls)
+    texts = [SAY, TRANSCRIBE, *chain(*PERSONAS.items(), *pairs, *numbers)]
+    (data / "words.txt").write_text("\n".join(sorted(set(" ".join(texts).split()))))

@@ -1,6 +1,6 @@
 """`make voila`: the second paper, small, from sentences to scores.
 
-    examples/voila_data.py -> voila/speaker.py -> voila/encode.py -> train.py -> voila/eval.py
+    voila_data.py -> voila/speaker.py -> voila/encode.py -> voila_tasks.py -> train.py -> voila/eval.py
 
 Each step leaves its result in the run's folder and is skipped if that is there, so a second run continues the first.
 """
@@ -8,17 +8,18 @@ Each step leaves its result in the run's folder and is skipped if that is there,
 import json
 import random
 import time
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from examples import home, steps, voila_data
+from examples import home, steps, voila_data, voila_tasks
 from examples.steps import recipe_for, scaled
 from support.formats import audio
 from support.formats.config import InputError, cli
-from support.formats.conversation import SAY
+from support.formats.conversation import Conversation
 from support.formats.corpora import open_corpus
 from support.formats.released import SMALL_ENCODER
 from support.scoring import scoring
@@ -36,40 +37,51 @@ from voila.train import VoilaRecipe
 OUT, CALLS = Path("runs/voila"), 50
 
 
-def prepare(out: Path, recipe: VoilaRecipe, encoder: CorpusEncoder, scale: float) -> None:
+def references(data: Path) -> dict[str, Path]:
+    """Ten seconds of each named voice, and of each unseen one."""
+    rows = voila_tasks.read_rows(data / "references.jsonl")
+    return {row["voice"]: data / voila_data.reply_of(row)["path"] for row in rows}
+
+
+def prepare(out: Path, encoder: CorpusEncoder, scale: float) -> None:
     data, library = out / "data", Library(out / "voices")
-    if not (data / "calls.jsonl").exists():  # the last file to be written
-        print("1/5: voicing questions, answers and calls")
+    if not (data / "words.txt").exists():  # the last file to be written
+        print("1/5: voicing callers and the assistant")
         counts = {name: scaled(count, scale) for name, count in voila_data.COUNTS.items()}
         voila_data.make(data, counts)
+    if not (data / "tapes.jsonl").exists():
+        raise InputError(f"{out} holds the data of another recipe; choose another --out")
     if not (library.folder / "encoder.safetensors").exists():
         print("2/5: learning to tell speakers apart")
         library.train(data / "speakers.jsonl", scaled(STEPS, scale))
-    for i, name in enumerate(voila_data.VOICES):
+    for name in voila_data.NAMES:
         if name not in library.names():
-            library.add(name, data / f"references/{i}.flac")
-    print("3/5: turning sound into codes")
-    for source in recipe.sources:
-        if not Path(source.path).exists():
-            sound = data / f"{source.name}.jsonl"
-            encoder.write(sound, Path(source.path), stereo=source.name == "calls")
+            library.add(name, references(data)[name])
+    print("3/5: turning sound into codes, and those into tasks")
+    for name in "tts.jsonl", "tapes.jsonl", "numbers.jsonl":
+        if not (data / "encoded" / name).exists():
+            encoder.write(data / name, data / "encoded" / name)
+    if not (data / "codes/calls.jsonl").exists():  # again the last
+        voila_tasks.make(data, library)
 
 
-def unseen_voice(pipeline: VoilaPipeline, out: Path, rows: list, recognise: Recogniser) -> dict:
-    """A speaker that neither the model nor the speaker encoder has heard: is the result clear, and is it like her?"""
-    library = pipeline.model.library
-    voice = library.make(out / f"data/references/{len(voila_data.VOICES)}.flac")
-    texts = [row.parts("audio")[0]["text"] for row in rows]
-    said = [speech.heard for speech in pipeline.reply((request(SAY + text), voice) for text in texts)]
-    audio.write(sample := out / "samples/unseen-voice.flac", np.concatenate(said))
-    scores: dict = {"wer": steps.word_error_rate(texts, recognise(said))}
-    try:
-        result = np.array(library.make(sample))
-    except InputError as error:  # a barely trained model may say too little for a voice to be measured
-        return scores | {"error": str(error)}
-    nearest = max(library.names(), key=lambda name: result @ library.saved(name))
-    scores |= {"nearest_trained_voice": nearest, "cosine_to_reference": result @ voice}
-    return scores | {"cosine_to_nearest": result @ library.saved(nearest)}
+def in_copied_voices(pipeline: VoilaPipeline, data: Path, split: str) -> list[Conversation]:
+    """Readings by unseen speakers, each of whom the model knows only by the vector of a reference."""
+    clips = references(data)
+    vectors = {name: list(pipeline.voice(str(clips[name]))) for name in voila_data.unseen_voices()}
+    rows = open_corpus(data / f"{split}-copies.jsonl")
+    return [replace(row, row={"voice": vectors[(row.row or {})["voice"]]}) for row in rows]
+
+
+def personas(pipeline: VoilaPipeline, questions: list[Conversation]) -> list[dict]:
+    """In a call, does the answer open in the manner of its persona, and of no other?"""
+    records = []
+    for row, persona in zip(questions, cycle([*voila_data.PERSONAS, ""])):
+        speech = voila_eval.in_a_call(pipeline, row.parts("audio")[0]["clip"], pipeline.voice(None), persona)
+        shown = "".join(who for who, manner in voila_data.PERSONAS.items() if speech.text.strip().startswith(manner))
+        followed = bool(speech.text) and shown == persona
+        records.append({"wanted": persona, "got": speech.text, "marks": {"followed": [followed, 1]}})
+    return records
 
 
 def recorded_call(pipeline: VoilaPipeline) -> np.ndarray:
@@ -94,36 +106,37 @@ def write_samples(pipeline: VoilaPipeline, out: Path) -> None:
     audio.write(out / "samples/call.flac", recorded_call(pipeline), codec.RATE)
 
 
-def score(out: Path, human: tuple[Path, ...], recognise: Recogniser, scale: float) -> dict:
+def score(out: Path, split: str, human: tuple[Path, ...], recognise: Recogniser, scale: float) -> dict:
     torch.manual_seed(0)
     pipeline, data = VoilaPipeline(out / "model"), out / "data"
-    questions = list(open_corpus(data / "test-questions.jsonl"))
-    readings = list(open_corpus(data / "test-readings.jsonl"))
-    trained = open_corpus(data / "tts.jsonl")
-    examples = [trained[-i] for i in range(1, 1 + scaled(240, scale))]
+    corpora = (open_corpus(data / f"{split}-{name}.jsonl") for name in ("questions", "piper", "readings"))
+    questions, piper, readings = map(list, corpora)
     every_answer = [answer for _, answer in voila_data.exchanges(home.practice, scaled(5000, scale))]
     (out / "samples").mkdir(exist_ok=True)
     write_samples(pipeline, out)
     records = {
         "asr": voila_eval.recognition(pipeline, questions),
-        "tts": voila_eval.synthesis(pipeline, readings, recognise, examples),
+        "tts": voila_eval.synthesis(pipeline, readings, recognise),
+        "unseen_voices": voila_eval.synthesis(pipeline, in_copied_voices(pipeline, data, split), recognise),
         "answers": voila_eval.answers(pipeline, questions, recognise, every_answer),
-        "turns": voila_eval.turns(pipeline, questions, scaled(CALLS, scale)),
+        "answers_to_piper": voila_eval.answers(pipeline, piper, recognise, every_answer),
+        "personas": personas(pipeline, questions[::2]),
+        "turns": voila_eval.turns(pipeline, questions, scaled(CALLS, scale), voila_data.held_out_callers(split)),
     }
     for path in human:
         records[str(path)] = voila_eval.recognition(pipeline, list(open_corpus(path, "test")))
     (out / "records.json").write_text(json.dumps(records, indent=1))
-    report = {name: voila_eval.summarise(rows) for name, rows in records.items()}
-    return report | {"unseen_voice": unseen_voice(pipeline, out, readings[:24], recognise)}
+    return {name: voila_eval.summarise(rows) for name, rows in records.items()}
 
 
-def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> None:
+def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0, dev: bool = False) -> None:
     """Train a small Voila model that listens while it speaks. The same command again continues.
 
     Args:
         out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
         data: Corpora of human speech to score recognition on. They are never trained on.
         scale: Multiplies the data and the steps. 0.001 only shows that every step runs.
+        dev: Score on the development split, to choose settings by, and leave the test split alone.
     """
     start = time.monotonic()
     first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale) for n in (1, 2))
@@ -134,12 +147,12 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0) -> No
         speak_timed("Hello.", voice, 1.0, codec.RATE)
     scoring.recognition("Hello.", "Hello.")
     steps.keep_to_scale(out, scale)
-    prepare(out, first, encoder, scale)
+    prepare(out, encoder, scale)
     print("4/5: training, in two stages")
     train(first, out / "stage1")
     train(second, out)
     print("5/5: scoring, on sentences and callers kept out of training")
-    report = score(out, data, recognise, scale)
+    report = score(out, "dev" if dev else "test", data, recognise, scale)
     (out / "report.json").write_text(json.dumps(report, indent=1))
     for task, scores in report.items():
         lines = (f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float))

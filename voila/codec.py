@@ -36,7 +36,7 @@ FRAME = 4 * 5 * 6 * 8 * 2  # samples: the strides, and one more halving after th
 FRAME_SECONDS = FRAME / RATE
 LEVELS = 4
 DECAY = 0.98  # of the running averages that a codebook learns by
-PIECE = 64  # frames of a long clip that are computed at once, so that its length does not set the memory
+PIECE = 16  # frames of a clip that are computed at once: few enough to stay in a CPU's cache
 Past = dict[nn.Module, Any]
 
 

@@ -23,8 +23,6 @@ from voila.model import TEMPERATURE, Codes, Frame
 from voila.sequence import VoilaChat
 from voila.speaker import Vector
 
-# Talking over someone is worse than a short wait, so <eos> gains in the logits and <voila> loses.
-EOS_BONUS, START_PENALTY = 2.4, 0.8
 MAX_TOKENS = 2048  # in a call's context, unless the model's own limit is lower
 MAX_WORD_TOKENS = 24  # between two frames. Then the model must stop, or it would fall behind.
 
@@ -86,8 +84,6 @@ class Call:
         while len(written) < MAX_WORD_TOKENS:
             hidden = advance(model, [self.context], [[*self.tokens, *written]])
             logits = F.linear(hidden[0], model.head)
-            logits[marks.eos] += EOS_BONUS
-            logits[marks.voila] -= START_PENALTY
             if speaking or written:
                 token = model.choose(logits, [marks.frame, marks.eos])
             else:

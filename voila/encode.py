@@ -1,7 +1,7 @@
 """A corpus of sound -> a corpus of codes, which Voila trains on. The codec is frozen, so it runs once, here.
 
 Each audio part becomes {"type": "codes", "codes", "text"}. One that the assistant speaks also gets "first_frames":
-where each word begins, from the part's own "starts" or else from the aligner.
+where each word begins, from the part's own "starts" or else from the aligner. A user's gets them if it has "starts".
 
 Voila does not say how it aligned words. Our aligner needs no model: espeak reads the transcript and reports its own
 word times, and dynamic time warping stretches that reading, with its times, to match the recording.
@@ -16,6 +16,7 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from support.formats.corpora import AUDIO, Corpus, first, open_corpus
 from support.formats.tables import write_rows
 from support.layers.hardware import hardware, tune_process
 from support.synthesis import tts
+from support.synthesis.workers import on_threads
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
 
@@ -82,14 +84,23 @@ def find_starts(waveform: np.ndarray, text: str, language: str = "en-us") -> lis
     return ((columns * HOP - MARGIN) / RATE).clip(0, len(waveform) / RATE).tolist()
 
 
-def speak_timed(text: str, voice: str, pitch: float, rate: int) -> tuple[np.ndarray, list[float]]:
+def speak_timed(
+    text: str, voice: str, pitch: float, rate: int, speed: float = 1.0, steady: bool = False
+) -> tuple[np.ndarray, list[float]]:
     """As tts.speak, with each word's start: the synthesiser's own if it reports them, and else the aligner's."""
     if voice.startswith("espeak:"):
         name = voice.removeprefix("espeak:")
-        waveform, own_rate, starts = tts.espeak_timed(text, name, pitch=pitch)
+        waveform, own_rate, starts = tts.espeak_timed(text, name, speed, pitch)
         return audio.resample(waveform, own_rate, rate), starts
-    waveform = tts.speak(text, voice, pitch=pitch, rate=rate)
+    waveform = tts.speak(text, voice, speed, pitch, rate, steady)
     return waveform, find_starts(audio.resample(waveform, rate, RATE), text)
+
+
+def trimmed(waveform: np.ndarray, starts: list[float], rate: int, margin: int = 0) -> tuple[np.ndarray, list[float]]:
+    """A synthesiser's speech with `margin` samples before its first sound and after its last, and its words' starts."""
+    first, last = np.flatnonzero(np.abs(waveform) > 0.01)[[0, -1]]
+    moved = (np.clip(np.array(starts) * rate, first, last) - first + margin) / rate
+    return np.pad(waveform, margin)[first : last + 2 * margin], moved.tolist()
 
 
 class CorpusEncoder:
@@ -99,11 +110,11 @@ class CorpusEncoder:
         tune_process(hardware()[0])
 
     def codes(self, key: Hashable, sound: Callable[[], np.ndarray]) -> list[list[int]]:
-        if key not in self.cache:
-            if len(self.cache) == CACHED_CLIPS:
+        if (codes := self.cache.get(key)) is None:
+            if len(self.cache) >= CACHED_CLIPS:
                 self.cache.clear()
-            self.cache[key] = self.codec.encode(sound()).short().numpy().copy()
-        return self.cache[key].tolist()
+            self.cache[key] = codes = self.codec.encode(sound()).short().numpy().copy()
+        return codes.tolist()
 
     def chat(self, conversation: Conversation) -> Conversation:
         def encoded(part: dict, role: str) -> dict:
@@ -117,7 +128,7 @@ class CorpusEncoder:
             if role == "assistant" and starts is None:
                 starts = find_starts(clip.waveform, text, self.language)
             codes = self.codes(identity(clip), lambda: clip.at(codec.RATE))
-            return as_part(codes, text, starts if role == "assistant" else None)
+            return as_part(codes, text, starts)
 
         messages = [dict(message) for message in conversation.messages]
         for message in messages:
@@ -156,15 +167,16 @@ class CorpusEncoder:
         yield piece(len(heard))
 
     def rows(self, corpus: Corpus, stereo: bool) -> Iterator[dict]:
-        for table in corpus.tables:
-            for i in range(len(table)):
-                conversation = None if stereo else Corpus([table])[i]
-                with located(table.where(i)):
-                    if conversation:
-                        messages = self.chat(conversation).messages
-                        yield {"messages": messages, "voice": table[i].get("voice")}
-                    else:
-                        yield from self.call(table[i], table.path.parent)
+        def encoded(place: tuple) -> list[dict]:
+            table, i = place
+            conversation = None if stereo else Corpus([table])[i]
+            with located(table.where(i)):
+                if conversation:
+                    return [{"messages": self.chat(conversation).messages, "voice": table[i].get("voice")}]
+                return list(self.call(table[i], table.path.parent))
+
+        places = ((table, i) for table in corpus.tables for i in range(len(table)))
+        return chain.from_iterable(on_threads(encoded, places))
 
     def write(self, source: Path, out: Path, stereo: bool = False) -> None:
         corpus = open_corpus(source)

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import eval as evaluation
 from support.formats import audio
+from support.formats.audio import Clip
 from support.formats.chat import question
 from support.formats.config import InputError, cli, located
 from support.formats.conversation import TRANSCRIBE, Conversation
@@ -33,6 +34,7 @@ from support.synthesis import tts
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
 from voila.duplex import Call, FrameOutput
+from voila.encode import speak_timed, trimmed
 from voila.sequence import script
 from voila.speak import MAX_TOKENS, Speech, VoilaPipeline, request
 from voila.speaker import BANDS, Vector, speech_columns
@@ -101,24 +103,19 @@ def voice_classifier(waveforms: list[np.ndarray], voices: list[int]) -> Callable
     return lambda waveform: int(network(columns(waveform)).softmax(1).sum(0).argmax())
 
 
-def synthesis(
-    pipeline: VoilaPipeline, rows: list[Conversation], recognise: Recogniser, examples: Sequence[Conversation] = ()
-) -> list[Record]:
-    """Each row asks "Say: ...", and has a recording of that in its voice.
-
-    The classifier learns from the other rows' recordings, and from those of any more `examples`.
-    """
-    for row in (everything := [*rows, *examples]):
+def synthesis(pipeline: VoilaPipeline, rows: list[Conversation], recognise: Recogniser) -> list[Record]:
+    """Each row asks "Say: ...", and has a recording of that in its voice. The classifier learns from the others'."""
+    for row in rows:
         kinds = [part["type"] for part in row.messages[-1]["content"]]
         if script(row) is None or kinds != ["audio"]:
             raise InputError(f'{row.where}: a row of this task is a request "Say: ..." and one clip as the reply')
-    voices, mimi = [voice_of(pipeline, row) for row in everything], pipeline.codec
-    clips = [row.parts("audio")[-1]["clip"] for row in everything]
+    voices, mimi = [voice_of(pipeline, row) for row in rows], pipeline.codec
+    clips = [row.parts("audio")[-1]["clip"] for row in rows]
     requests = [(question(row)[0], voice) for row, voice in zip(rows, voices)]
     made = [speech.heard for speech in pipeline.reply(requests)]
     real = [Speech("", mimi.decode(mimi.encode(clip.at(codec.RATE)))).heard for clip in clips]
     records: list[Record] = []
-    for row, got, best in zip(rows, recognise(made), recognise(real[: len(rows)])):
+    for row, got, best in zip(rows, recognise(made), recognise(real)):
         wer, floor = (scoring.recognition(script(row) or "", heard)["wer"] for heard in (got, best))
         marks = {"wer": wer, "round_trip_wer": floor}
         records.append({"wanted": script(row), "got": got, "marks": marks})
@@ -126,7 +123,7 @@ def synthesis(
     # Each voice's rows are dealt out in turn, so that every fold has every voice.
     folds = [numbers[:i].count(numbers[i]) % FOLDS for i in range(len(rows))]
     for fold in {*folds} if max(numbers) and max(folds) else ():
-        others = [i for i in range(len(everything)) if i >= len(rows) or folds[i] != fold]
+        others = [i for i in range(len(rows)) if folds[i] != fold]
         classify = voice_classifier([real[i] for i in others], [numbers[i] for i in others])
         for i in (i for i in range(len(rows)) if folds[i] == fold):
             records[i]["marks"]["voice_match"] = [classify(made[i]) == numbers[i], 1]
@@ -146,19 +143,42 @@ def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
     return wrong <= length / 4 and all(wrong < scoring.edits(letters(r), got)[0] for r in rivals)
 
 
+def in_a_call(pipeline: VoilaPipeline, clip: Clip, voice: Vector, persona: str = "") -> Speech:
+    """All that the model says, in a call in which the caller plays one clip and then keeps quiet."""
+    call = Call(pipeline.chat, pipeline.codec, voice, persona)
+    caller = Caller(call, "", random.Random(0))
+    caller.wait(0.5)
+    caller.send(clip.at(codec.RATE))
+    caller.wait(ANSWER_WITHIN)
+    caller.until(False, caller.now - 1, 10)  # the end of its reply
+    codes = [output.codes for output in caller.outputs if output.codes]
+    return Speech(caller.text, pipeline.codec.decode(torch.tensor(codes)))
+
+
 def answers(
     pipeline: VoilaPipeline, rows: list[Conversation], recognise: Recogniser, rivals: Sequence[str] = ()
 ) -> list[Record]:
-    """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges."""
+    """As in the Voila benchmark: ask aloud, write down the spoken answer, and judge that. Here a rule judges.
+
+    An answer is written first and read out, or spoken directly, or spoken in a call.
+    """
     asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
     requests = list(zip(asked, (voice_of(pipeline, row) for row in rows)))
-    said, direct = list(pipeline.reply(requests)), pipeline.reply(requests, direct=True)
-    records, known = [], list({*wanted, *rivals})
-    for speech, due, heard in zip(said, wanted, recognise([speech.heard for speech in said])):
-        marks = {"accuracy": [is_right(heard, due, known), 1]}
-        marks["text_accuracy"] = [scoring.words(speech.text) == scoring.words(due), 1]
-        marks["direct_text_accuracy"] = [scoring.words(next(direct).text) == scoring.words(due), 1]
-        records.append({"wanted": due, "got": heard, "marks": marks})
+    ways = {"": list(pipeline.reply(requests)), "direct_": list(pipeline.reply(requests, direct=True))}
+    if all(chat.parts("audio") for chat in asked):
+        ways["call_"] = [in_a_call(pipeline, chat.parts("audio")[-1]["clip"], voice) for chat, voice in requests]
+    # The ways often give the very same sound, which is written down once.
+    sounds = {speech.waveform.tobytes(): speech.heard for speeches in ways.values() for speech in speeches}
+    transcripts = dict(zip(sounds, recognise(list(sounds.values()))))
+    records: list[Record] = [{"wanted": due, "marks": {}} for due in wanted]
+    known = list({*wanted, *rivals})
+    for way, speeches in ways.items():
+        for record, due, speech in zip(records, wanted, speeches):
+            record[way + "got"] = heard = transcripts[speech.waveform.tobytes()]
+            record["marks"][way + "accuracy"] = [is_right(heard, due, known), 1]
+            record["marks"][way + "text_accuracy"] = [scoring.words(speech.text) == scoring.words(due), 1]
+            if way == "call_":
+                record["marks"]["call_answered"] = [len(speech.waveform) > 0, 1]
     return records
 
 
@@ -166,28 +186,28 @@ def callers(test: bool = False) -> list[str]:
     return [voice for voice in tts.split_voices()[test] if voice.startswith("espeak")]
 
 
-def utter(text: str, voice: str, rng: random.Random, pause: float = 0.0) -> np.ndarray:
-    """A caller's words at 16 kHz, from first sound to last, with any `pause` somewhere in their first half."""
+def utter(text: str, voice: str, rng: random.Random, pause: float = 0.0) -> tuple[np.ndarray, list[float]]:
+    """A caller's words at 16 kHz, with any `pause` somewhere in their first half, and the second that each starts."""
     speed, pitch = rng.uniform(0.8, 1.1), rng.uniform(0.85, 1.2)
-    waveform, rate, starts = tts.espeak_timed(text, voice.partition(":")[2], speed, pitch)
-    cut = round(rate * starts[rng.randint(1, len(starts) // 2)]) if pause else 0
-    waveform = np.insert(waveform, cut, np.zeros(round(pause * rate)))
-    waveform = audio.resample(waveform, rate, audio.RATE)
-    loud = np.flatnonzero(np.abs(waveform) > 0.01)
-    return waveform[loud[0] : loud[-1]]
+    waveform, starts = speak_timed(text, voice, pitch, audio.RATE, speed)
+    if pause:
+        word = rng.randint(1, len(starts) // 2)
+        waveform = np.insert(waveform, round(starts[word] * audio.RATE), np.zeros(round(pause * audio.RATE)))
+        starts[word:] = [start + pause for start in starts[word:]]
+    return trimmed(waveform, starts, audio.RATE)
 
 
 class Caller:
     """Talks to a call and reacts to it, as a person would. Time is counted in frames."""
 
-    def __init__(self, call: Call, voice: str, rng: random.Random) -> None:
+    def __init__(self, call: Call, voice: str, rng: random.Random, hiss: float = 5e-4) -> None:
         self.call, self.voice, self.rng, self.gain = call, voice, rng, rng.uniform(0.2, 1)
-        self.noise = np.random.default_rng(rng.getrandbits(32))
+        self.hiss, self.noise = hiss, np.random.default_rng(rng.getrandbits(32))
         self.speaking, self.text = [False], ""  # the model: whether in each frame, and its words
         self.sent, self.outputs = list[np.ndarray](), [FrameOutput()]
 
     def send(self, speech: np.ndarray) -> None:
-        noise = self.noise.normal(0, 5e-4, len(speech))
+        noise = self.noise.normal(0, self.hiss, len(speech))
         self.sent.append((self.gain * speech + noise).astype(np.float32))
         for output in self.call.hear(self.sent[-1]):
             self.outputs.append(output)
@@ -199,7 +219,8 @@ class Caller:
         return len(self.speaking) - 1 + len(self.call.unheard) / FRAME
 
     def say(self, text: str, pause: float = 0.0) -> tuple[float, float]:
-        start, speech = self.now, utter(text, self.voice, self.rng, pause)
+        start = self.now
+        speech, _ = utter(text, self.voice, self.rng, pause)
         self.send(audio.resample(speech, audio.RATE, codec.RATE))
         return start, self.now
 
@@ -241,8 +262,10 @@ def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
             was_speaking = caller.speaking[-1]
             start, end = caller.say(requests.pop() if trial == "yields" else rng.choice(BACKCHANNELS))
             stop = caller.until(False, start, 10) or np.inf
-            finished = caller.text.endswith((".", "?", "!")) and stop > YIELD_WITHIN
-            gave_way = stop <= YIELD_WITHIN and caller.quiet(round(start + stop / FRAME_SECONDS), end)
+            whole_sentence = caller.text.endswith((".", "?", "!"))
+            finished = whole_sentence and YIELD_WITHIN < stop < np.inf
+            broke_off = stop <= YIELD_WITHIN and not whole_sentence
+            gave_way = broke_off and caller.quiet(round(start + stop / FRAME_SECONDS), end)
             passed = was_speaking and (gave_way if trial == "yields" else finished)
             if trial == "yields":
                 caller.until(True, end, ANSWER_WITHIN)  # it has been asked something new
@@ -250,18 +273,18 @@ def converse(caller: Caller, requests: list[str]) -> scoring.Marks:
     return marks
 
 
-def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int) -> list[Record]:
-    """The requests are the rows' own words, spoken live by espeak."""
+def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int, voices: list[str]) -> list[Record]:
+    """The requests are the rows' own words, spoken live in these voices."""
     pairs = [(text_of(chat.messages[-1]), text_of(reply)) for chat, reply in map(question, rows)]
     # A request must be long enough to pause in, and its answer to be interrupted well before its end.
     requests = [q for q, answer in pairs if len(q.split()) >= 4 and len(answer.split()) >= 5]
     if not requests:
         raise InputError("this task needs requests of four words or more, with answers of five or more")
-    records, rng, voices = [], random.Random(0), callers(test=True)
+    records, rng = [], random.Random(0)
     for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
         call = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, row))
         asked = rng.choices(requests, k=5)
-        caller = Caller(call, rng.choice(voices), rng)
+        caller = Caller(call, rng.choice(voices), rng, hiss=rng.choice([1e-4, 5e-4, 3e-3]))
         records.append({"asked": asked, "marks": converse(caller, list(asked))})
     return records
 
@@ -292,7 +315,7 @@ def main(
         predictions.check_replaceable(json, len(rows))
     torch.manual_seed(0)
     if task == "turns":
-        records = turns(pipeline, rows, len(rows))
+        records = turns(pipeline, rows, len(rows), callers(test=True))
     else:
         examine = synthesis if task == "tts" else answers
         records = examine(pipeline, rows, whisper(recogniser, "en"))

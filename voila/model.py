@@ -66,6 +66,11 @@ class Frame(NamedTuple):
 
     own: Codes | int
     heard: Codes | None
+    word: int | None = None  # the target in place of `own`, if sequence.py knows what was just heard
+
+    @property
+    def target(self) -> Codes | int:
+        return self.own if self.word is None else self.word
 
 
 class VoiceMark(NamedTuple):
@@ -187,8 +192,8 @@ class VoilaModel(SpeechModel):
 
     def targets(self, tokens: list[Token]) -> Tensor:
         """(N, 1 + L): what the backbone's head must choose; and if that is <frame>, its codes."""
-        own: list[Any] = [token.own if isinstance(token, Frame) else token for token in tokens]
-        rows = [(self.marks.frame, *t) if isinstance(t, tuple) else (t, *[0] * LEVELS) for t in own]
+        wanted: list[Any] = [token.target if isinstance(token, Frame) else token for token in tokens]
+        rows = [(self.marks.frame, *t) if isinstance(t, tuple) else (t, *[0] * LEVELS) for t in wanted]
         return torch.tensor(rows, dtype=torch.long).view(-1, 1 + LEVELS)
 
     def embed(self, inputs: Any) -> Tensor:
@@ -235,9 +240,3 @@ def open_voila(name: str | Path) -> Blueprint:
 
 def load(name: str | Path, precision: str = "auto") -> Any:
     return open_voila(name).build(*hardware(precision))
-
-
-def code_rows(entries: Tensor, width: int) -> Tensor:
-    """The codec's (L, K, channels) -> (L * K, width), with an RMS of 1: each level has its own random projection."""
-    rows = (entries - entries.mean(1, keepdim=True)) @ torch.randn(LEVELS, entries.shape[2], width)
-    return F.rms_norm(rows.flatten(0, 1), (width,))

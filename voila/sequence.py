@@ -1,4 +1,4 @@
-"""A conversation -> Voila's tokens. One format serves every task, and only replies bear loss (Voila, 3.2 and 3.3).
+"""A conversation -> Voila's tokens. One format serves every task, and replies bear the loss (Voila, 3.2 and 3.3).
 
     <system> persona <voice start> <voice> <voice end> <human> words or frames <in audio> <voila> reply <eos>
 
@@ -13,10 +13,13 @@ A call has no turns. Every frame holds both sides, and text takes no time:
     heard       ▮        ▮                   ▮ ▮ ▮       ▮ ▮          ▮
 
 The authors released neither sequence, so the details are ours. So is <listen>, where they may have had silent frames.
+And so is this: if a user's turn has word times, its frames bear loss too, though not in a call. Each names the latest
+word that has been heard in part, which gives a model with little data a lesson in every frame.
 """
 
 import functools
 import re
+from bisect import bisect
 from itertools import pairwise
 from typing import Any
 
@@ -26,6 +29,8 @@ from support.formats.conversation import SAY, Conversation, expect
 from voila.codec import LEVELS
 from voila.model import Codes, Frame, VoiceMark, VoilaModel
 from voila.speaker import Vector, as_vector
+
+WORD_DELAY = 3  # frames of a word that are heard before it is a target
 
 
 class VoilaChat:
@@ -49,18 +54,31 @@ class VoilaChat:
                 raise InputError(f"a frame must be {LEVELS} codes from 0 to {self.model.K - 1}, not {frame!r:.60}")
         return list(map(tuple, part["codes"]))
 
-    def interleave(self, part: dict) -> list[Token]:
-        """Any frames before the first word go with it."""
-        codes = self.codes(part)
-        words = self.words(expect(part.get("text"), str, "a spoken reply's text"))
+    def timed_words(self, part: dict) -> tuple[list[list[int]], list[int]]:
+        """A part's words, and the frame in which each begins."""
+        words = self.words(expect(part.get("text"), str, "the text of a part with word times"))
         firsts = expect(part.get("first_frames"), list, "first_frames")
         in_order = {*map(type, firsts)} == {int} and [0, *firsts] == sorted([0, *firsts])
         if len(firsts) != len(words) or not in_order:
             raise InputError(f"first_frames must hold one frame for each of the text's {len(words)} words, in order")
+        return words, firsts
+
+    def interleave(self, part: dict) -> list[Token]:
+        """Any frames before the first word go with it."""
+        codes = self.codes(part)
+        words, firsts = self.timed_words(part)
         tokens: list[Token] = []
         for word, (start, end) in zip(words, pairwise([0, *firsts[1:], len(codes)])):
             tokens += [*word, *(Frame(frame, None) for frame in codes[start:end])]
         return tokens
+
+    def heard(self, part: dict) -> list[Token]:
+        """A user's frames. A word's first token stands for it."""
+        codes = self.codes(part)
+        words, firsts = self.timed_words(part) if "first_frames" in part else ([], [])
+        latest = [None, *(word[0] for word in words)]  # by how many words have begun
+        begun = (bisect(firsts, i - WORD_DELAY) for i in range(len(codes)))
+        return [Frame(self.marks.listen, frame, latest[count]) for frame, count in zip(codes, begun)]
 
     def separate(self, tokens: list[Any]) -> tuple[str, list[Codes]]:
         """The inverse of `interleave`."""
@@ -78,7 +96,7 @@ class VoilaChat:
             elif message["role"] == "assistant":
                 tokens += self.interleave(part)
             else:
-                tokens += [Frame(self.marks.listen, frame) for frame in self.codes(part)]
+                tokens += self.heard(part)
         return tokens
 
     def voice(self, given: Any) -> Vector:
@@ -115,7 +133,10 @@ class VoilaChat:
                     turn.supervised += range(len(turn.tokens), len(turn.tokens) + len(reply))
                 turn.tokens += reply
             elif message["role"] != "system":
-                turn.tokens += [self.marks.human, *self.content(message)]
+                asked = [self.marks.human, *self.content(message)]
+                places = enumerate(asked, len(turn.tokens))
+                turn.supervised += [i for i, t in places if isinstance(t, Frame) and t.word is not None]
+                turn.tokens += asked
         return turn
 
     def call(self, conversation: Conversation, voice: Vector) -> Turn:

@@ -112,10 +112,13 @@ class Library:
         if source.suffix.lower() == ".json":
             with located(str(source)):
                 return as_vector(from_json(source.read_text("utf-8-sig", "replace")))
-        mel = speech_columns(audio.read(source))
+        return self.measure(audio.read(source), str(source))
+
+    def measure(self, waveform: np.ndarray, name: str) -> Vector:
+        mel = speech_columns(waveform)
         if (seconds := len(mel) * audio.HOP / audio.RATE) < SHORTEST_S:
             found = f"has {seconds:.1f} s of speech" if seconds else "is silent"
-            raise InputError(f"{source} {found}; a voice needs {SHORTEST_S:g} s at least, and is best with ten")
+            raise InputError(f"{name} {found}; a voice needs {SHORTEST_S:g} s at least, and is best with ten")
         if not (self.folder / "encoder.safetensors").exists():
             raise InputError(f"{self.folder} has no speaker encoder, so it takes only vectors, in .json files")
         encoder = SpeakerEncoder().requires_grad_(False)

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from data import Example, Mixture
 from model import Blueprint, Decoder, open_model
@@ -21,7 +23,7 @@ from support.formats.tokenizer import byte_tokenizer
 from support.training.recipe import Recipe
 from voila import codec
 from voila.codec import LEVELS
-from voila.model import VOILA, AudioTransformer, Marks, VoilaModel, code_rows, open_voila
+from voila.model import VOILA, AudioTransformer, Marks, VoilaModel, open_voila
 from voila.sequence import VoilaChat
 from voila.speaker import WIDTH
 
@@ -136,6 +138,22 @@ def voila_config(backbone: Blueprint, voila: VoilaSettings, mimi: codec.Codec) -
     }
 
 
+def code_rows(entries: Tensor, width: int) -> Tensor:
+    """The codec's (L, K, channels) -> (L * K, width), with an RMS of 1: each level has its own random projection."""
+    rows = (entries - entries.mean(1, keepdim=True)) @ torch.randn(LEVELS, entries.shape[2], width)
+    return F.rms_norm(rows.flatten(0, 1), (width,))
+
+
+def frame_rows(entries: Tensor, width: int) -> Tensor:
+    """The same for rows that will be averaged. The acoustic levels share a projection, and keep their relative sizes.
+
+    Their sum then stands for the codec's own vector, whichever codes happened to spell it.
+    """
+    centred = entries - entries.mean(1, keepdim=True)
+    parts = [part @ torch.randn(entries.shape[2], width) for part in centred.split([1, LEVELS - 1])]
+    return torch.cat([2**0.5 * part / part.sum(0).std() for part in parts]).flatten(0, 1)
+
+
 def with_codes(decoder: str | dict, voila: VoilaSettings, seed: int) -> Blueprint:
     """Grow a backbone's vocabulary by the marks and the codes, and give it an audio transformer."""
     if not Path(voila.voices).is_dir():
@@ -154,7 +172,7 @@ def with_codes(decoder: str | dict, voila: VoilaSettings, seed: int) -> Blueprin
         if name.startswith("language_model.") and name.endswith(("embed_tokens.weight", "lm_head.weight")):
             words = blueprint.tensors[name][:].float()
             marks, scale = torch.randn(len(Marks._fields), D), words.square().mean().sqrt()
-            new = torch.cat([marks, code_rows(entries, D), code_rows(entries, D)])
+            new = torch.cat([marks, frame_rows(entries, D), frame_rows(entries, D)])
             blueprint.tensors[name] = torch.cat([words, scale * new])
             if name.endswith("embed_tokens.weight"):
                 model.voice_projector = torch.nn.Linear(voila.voice_width, D)

@@ -155,7 +155,7 @@ def parse_part(part: Any, folder: Path | None) -> dict:
     match part:
         case {"type": "text" | "input_text" | "output_text", "text": text}:
             return {"type": "text", "text": expect(text, str, "text")}
-        case {"type": "codes", "codes": [*_]}:  # voila_chat.py checks it, since only a model knows its codec
+        case {"type": "codes", "codes": [*_]}:  # voila/sequence.py checks it, since only a model knows its codec
             return dict(part)
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             clip = Clip(from_base64(data))

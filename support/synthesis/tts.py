@@ -91,10 +91,16 @@ def split_voices() -> tuple[tuple[str, ...], tuple[str, ...]]:
     return (*training, *piper * (len(training) // 12)), (*test, *[test_piper] * (len(test) // 10))
 
 
-def speak(text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: int = audio.RATE) -> np.ndarray:
-    """`speed` and `pitch` multiply the voice's own. Text with nothing to say gives silence, perhaps of no length."""
+def speak(
+    text: str, voice: str, speed: float = 1.0, pitch: float = 1.0, rate: int = audio.RATE, steady: bool = False
+) -> np.ndarray:
+    """`speed` and `pitch` multiply the voice's own. Text with nothing to say gives silence, perhaps of no length.
+
+    Piper reads a text differently each time, unless it is to be `steady`.
+    """
     engine, _, name = voice.partition(":")
-    engines: dict = {"espeak": espeak_timed, "piper": speak_piper, "openai": speak_openai}
+    piper = functools.partial(speak_piper, steady=steady)
+    engines: dict = {"espeak": espeak_timed, "piper": piper, "openai": speak_openai}
     if engine not in engines or not name:
         raise InputError(f"{voice!r} is not espeak:NAME, piper:NAME or openai:MODEL/VOICE@URL")
     if not (0.25 <= speed <= 4 and 0.5 <= pitch <= 2):
@@ -186,7 +192,7 @@ def load_piper(name: str) -> Any:
     return PiperVoice(session, config)
 
 
-def speak_piper(text: str, name: str, speed: float, pitch: float) -> tuple[np.ndarray, float]:
+def speak_piper(text: str, name: str, speed: float, pitch: float, steady: bool) -> tuple[np.ndarray, float]:
     """The model has no pitch control: it speaks more slowly and is played faster, like a smaller speaker."""
     from piper import SynthesisConfig
 
@@ -195,7 +201,8 @@ def speak_piper(text: str, name: str, speed: float, pitch: float) -> tuple[np.nd
     if speaker and not (speaker.isdecimal() and int(speaker) < model.config.num_speakers):
         raise InputError(f"{name} has speakers 0 to {model.config.num_speakers - 1}, not {speaker}")
     length_scale = model.config.length_scale * pitch / speed
-    settings = SynthesisConfig(int(speaker) if speaker else None, length_scale, volume=0.8)
+    noise = 0.0 if steady else None  # in the sound, and in the durations
+    settings = SynthesisConfig(int(speaker) if speaker else None, length_scale, noise, noise, volume=0.8)
     sentences = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
     return np.concatenate([np.zeros(0, np.float32), *sentences]), model.config.sample_rate * pitch
 

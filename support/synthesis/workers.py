@@ -1,12 +1,15 @@
-"""Call a function on every core, with torch's DataLoader as the pool of processes."""
+"""Call a function on every core: in processes, with torch's DataLoader as their pool, or in threads."""
 
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from threading import Thread
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from support.formats.config import InputError
@@ -43,3 +46,14 @@ def in_order(function: Callable, jobs: Iterable[tuple], workers: int = CORES) ->
         if error:
             raise error
         yield result
+
+
+def on_threads(function: Callable, items: Iterable) -> Iterator:
+    """`map`, for small tensors: each of torch's threads takes an item of its own, which beats sharing every matmul."""
+    threads, remaining = torch.get_num_threads(), iter(items)
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            while some := list(islice(remaining, 32 * threads)):
+                yield from pool.map(function, some)
+    finally:
+        torch.set_num_threads(threads)  # or every later thread would start with one

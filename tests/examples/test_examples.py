@@ -86,14 +86,8 @@ def test_an4(tmp_path, digits):
 
 def test_voila(tmp_path, digits):
     nanovoice(tmp_path, "voila_quickstart", "--scale", "0.001", "--data", digits)
-    assert read_report(tmp_path / "runs/voila").keys() == {
-        "asr",
-        "tts",
-        "answers",
-        "turns",
-        "unseen_voice",
-        str(digits),
-    }
+    tasks = {"asr", "tts", "unseen_voices", "answers", "answers_to_piper", "personas", "turns", str(digits)}
+    assert read_report(tmp_path / "runs/voila").keys() == tasks
 
 
 @pytest.mark.parametrize("command", ["quickstart", "ablation", "voila_quickstart"])

@@ -32,17 +32,19 @@ from generate import Context, advance
 from losses import mixture_loss
 from model import load
 from support.formats import audio
+from support.formats.audio import Clip
 from support.formats.config import InputError
 from support.formats.conversation import parse
 from support.formats.released import SMALL_DECODER
 from support.formats.tables import write_rows
 from voila import codec, speak
 from voila.duplex import Call
+from voila.eval import in_a_call
 from voila.model import Frame, VoiceMark
 from voila.model import load as load_voila
 from voila.sequence import VoilaChat
 from voila.speak import VoilaPipeline
-from voila.train import with_codes
+from voila.train import frame_rows, with_codes
 
 HEARD = {"type": "codes", "codes": frames(7, 8)}
 SAID = spoken_part("Hello there", frames(1, 2, 3), [0, 2])
@@ -101,6 +103,21 @@ def test_every_task_has_one_format_with_a_persona_and_loss_on_the_reply_alone(ch
     assert drawn(chat, whole.targets) == f"{reply} <eos>"
     opening = chat.prompt(parse({"messages": messages}, None, ""), chat.voice("ada") if answer is SAID else None)
     assert opening == whole.tokens[: whole.supervised[0]]
+
+
+def test_with_word_times_each_heard_frame_is_to_name_the_word_of_three_frames_before(chat):
+    timed = spoken_part("Hello there", frames(*range(8)), [1, 3])
+    whole = sequence(chat, turn("user", timed), turn("assistant", "no"))
+    assert drawn(chat, chat.model.targets(whole.targets)[:, 0].tolist()) == "Hello Hello there there no <eos>"
+    untimed = sequence(chat, turn("user", {"type": "codes", "codes": timed["codes"]}), turn("assistant", "no"))
+    assert torch.equal(chat.model.inputs(whole.tokens).ids, chat.model.inputs(untimed.tokens).ids)
+
+
+def test_a_frames_rows_add_up_alike_whichever_acoustic_codes_spell_its_vector():
+    entries = torch.randn(4, 16, 8)
+    entries[2, 1] = entries[1, 0] + entries[2, 0] - entries[1, 1]
+    rows = frame_rows(entries, 12).view(4, 16, 12)
+    torch.testing.assert_close(rows[1, 0] + rows[2, 0], rows[1, 1] + rows[2, 1])
 
 
 def test_in_a_call_every_frame_has_both_sides_and_text_takes_no_time(chat):
@@ -223,6 +240,13 @@ def test_a_call_is_the_same_however_its_sound_is_cut(chat, saved):
         [output for piece in np.array_split(sound, 97) for output in calls[1].hear(piece)],
     )
     assert len(whole) == 40 and whole == pieces and calls[0].tokens == calls[1].tokens
+
+
+def test_a_scored_call_gives_all_that_was_said_and_lets_the_last_reply_end(saved, monkeypatch):
+    pipeline = follow_a_script(VoilaPipeline(saved), monkeypatch)
+    speech = in_a_call(pipeline, Clip(np.zeros(audio.RATE, np.float32)), pipeline.voice("ada"))
+    words = speech.text.split()
+    assert {*words} == {"Hello"} and len(words) >= 6 and len(speech.waveform) == 3 * len(words) * codec.FRAME
 
 
 def held_bytes(thing):

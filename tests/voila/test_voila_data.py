@@ -6,9 +6,10 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from voices import noise, tiny_parts, write_call
 
-from examples import home, voila_data
+from examples import home, voila_data, voila_tasks
 from support.formats import audio
 from support.formats.audio import Clip
 from support.formats.config import InputError
@@ -98,19 +99,63 @@ def test_a_bad_recording_says_why_and_leaves_no_result(encoder, tmp_path, alignm
     assert not (tmp_path / "codes.jsonl").exists()
 
 
-def test_a_synthesised_call_reads_back_with_answers_after_requests(encoder, tmp_path):
-    audio.write(tmp_path / "reply.flac", noise(25), codec.RATE)
-    reply = {"path": "reply.flac", "text": "Timer set now.", "starts": [0.1, 0.8, 1.5]}
-    voila_data.call(tmp_path, "0.flac", [("Set a timer for ten minutes.", reply)] * 8, "espeak:en-us")
-    write_rows(tmp_path / "calls.jsonl", [{"path": "0.flac"}])
-    replies = [m["content"][0] for row in encoded(encoder, tmp_path / "calls.jsonl", True) for m in row["messages"][1:]]
-    lengths = [len(part["codes"]) for part in replies]
-    assert len(replies) == 8 and max(lengths) == 25 > min(lengths) and replies[0]["at"] > 15
+@pytest.fixture
+def tape(tmp_path):
+    """Cut from a recording whose "code" for each frame is the frame's number, and whether it is loud."""
+    lines = [(f"Set a timer for {n} minutes.", "Timer set now.") for n in ("ten", "six", "two")] + [("Yeah.", "")]
+    row = voila_data.tape(tmp_path, "quiet", lines, "espeak:en-us")
+    sound = audio.read(tmp_path / row["audio"], to_rate=codec.RATE)
+    levels = sound[: len(sound) // FRAME * FRAME].reshape(-1, FRAME).std(1)
+    return voila_tasks.cut_tape([[i, level > levels.max() / 10] for i, level in enumerate(levels)], row["lines"])
+
+
+def test_a_tape_is_cut_into_whole_lines_and_the_room_alone(tape):
+    assert (len(tape.requests), len(tape.backchannels)) == (3, 1) and not any(loud for _, loud in tape.quiet)
+    for line in tape.requests:
+        loud = [i for i, (_, is_loud) in enumerate(line.part["codes"]) if is_loud]
+        assert abs(loud[0] - line.start) < 2 and abs(loud[-1] - line.end) < 3
+        assert abs(line.part["first_frames"][0] - line.start) < 1
+
+
+def test_a_spliced_call_answers_soon_after_each_request_and_yields_only_to_the_next(tape):
+    reply = {"type": "codes", "codes": [[0]] * 25, "text": "Timer set now.", "first_frames": [0, 10, 18]}
+    lengths = set()
+    for seed in range(200):
+        user, *replies = voila_tasks.call([(r, reply) for r in tape.requests], tape, tape.quiet, random.Random(seed))
+        heard, parts = user["content"][0]["codes"], [message["content"][0] for message in replies]
+        places = [heard.index(line.part["codes"][1]) - 1 for line in tape.requests]
+        onsets = [place + line.start for place, line in zip(places, tape.requests)]
+        for part, place, line, next_onset in zip(parts, places, tape.requests, [*onsets[1:], np.inf]):
+            assert 0.13 <= (part["at"] - place - line.end) * codec.FRAME_SECONDS < 0.4
+            end = part["at"] + len(part["codes"])
+            overlap = (end - next_onset) * codec.FRAME_SECONDS
+            assert end <= len(heard) and (0.32 <= overlap < 0.56 if len(part["codes"]) < 25 else overlap < 0.56)
+            assert len(part["text"].split()) == len(part["first_frames"])
+            lengths.add(len(part["codes"]))
+    assert max(lengths) == 25 and min(lengths) < 10
+
+
+def test_speech_is_trimmed_to_a_margin_and_its_words_move_with_it():
+    waveform, starts = encode.trimmed(np.pad(np.ones(101), (30, 5)), [0.0, 0.8], 100, margin=10)
+    assert np.flatnonzero(waveform)[0] == 10 and len(waveform) == 120 and starts == pytest.approx([0.1, 0.6])
+
+
+def test_rows_that_are_encoded_side_by_side_keep_their_order(encoder, tmp_path):
+    threads = torch.get_num_threads()
+    for i in range(70):
+        audio.write(tmp_path / f"{i}.wav", noise(1 + i % 7, seed=i), codec.RATE)
+    write_rows(tmp_path / "a.jsonl", [{"audio": f"{i}.wav", "text": "a"} for i in range(70)])
+    lengths = [len(voila_tasks.clip_of(row)["codes"]) for row in encoded(encoder, tmp_path / "a.jsonl")]
+    assert lengths == [1 + i % 7 for i in range(70)] and torch.get_num_threads() == threads
 
 
 def test_the_test_sentences_and_callers_are_not_those_of_training():
     training, test = ({q for q, _ in voila_data.exchanges(home.practice, 2000, test)} for test in (False, True))
     assert not training & test and not {*voila_data.callers()} & {*voila_data.callers(test=True)}
+    rng = random.Random(0)
+    trained = {voila_data.any_voice(rng).speaker for _ in range(3000)}
+    unseen = {voice.speaker for voice in voila_data.unseen_voices().values()}
+    assert len(unseen) == 8 and not unseen & trained
 
 
 def test_a_learnt_encoder_knows_a_speaker_by_new_words_and_a_bad_reference_is_refused(tmp_path):
