@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release of torch that `make lock` pins. pip picks its build: CUDA on Linux, Metal on a Mac.
 TORCH := 2.13.0
-# Human speech to score on: make quickstart DATA="a.jsonl b.jsonl". For listener and an4, one corpus to train on.
+# Human speech to score on: make quickstart DATA="a.jsonl b.jsonl". barista takes one; listener and an4 train on one.
 DATA ?=
 # Human speech that is no request, on which quickstart and barista count false calls
 OTHER ?=

@@ -35,10 +35,9 @@ from support.training.recipe import Recipe
 from train import train
 
 OUT = Path("runs/quickstart")
-WORDS = 1500  # of everyday English, for what is said besides the commands
 SPOKEN = {"request": 1500, "practice": 650, "near_miss": 1250, "outside": 380, "unclear": 220, "small_talk": 220}
 SPOKEN |= {"amount": 800, "value": 500}
-TYPED = {"typed_request": 1200, "near_miss": 900, "typed_unclear": 50, "small_talk": 200}
+TYPED = {"typed_request": 1200, "practice": 450, "near_miss": 1400, "typed_unclear": 50, "small_talk": 200}
 COUNTS = {"digits": 1500, "noises": 90, "questions": 130, "test": 120}
 SPEED = 0.8, 1.2
 MIN_READINGS = 8  # of a word, for it to be learnt by ear
@@ -95,7 +94,7 @@ def make_tests(data: Path, scale: float) -> None:
 
 def make_data(data: Path, scale: float) -> None:
     backbone, rng = fuse(load(SMALL_DECODER)), random.Random(0)
-    words = everyday.common_words(backbone, WORDS)
+    words = everyday.common_words(backbone, wordings.WORDS)
     kinds = wordings.kinds(words) | {kind.__name__: kind for kind in (home.practice, home.small_talk, home.amount)}
 
     def draw(counts: dict[str, int], seed: str) -> list[Messages]:
@@ -166,13 +165,14 @@ def score_commands(model: SpeechModel, data: Path) -> dict:
 
 
 def score(out: Path, human: tuple[Path, ...], other: tuple[Path, ...]) -> dict:
-    model, data, rng = fuse(load(out / "model")), out / "data", np.random.default_rng(1)
+    model, data, rng = load(out / "model"), out / "data", np.random.default_rng(1)
+    retention = evaluate("retention", model, open_corpus(data / "unseen.jsonl"), load(SMALL_DECODER))
+    model = fuse(model)
     report = score_commands(model, data)
     report["calls_on_noise"] = steps.calls_on(model, [Clip(steps.no_speech(rng)) for _ in range(32)])["value"]
     report["calls_on_near_misses"] = steps.calls_on(model, steps.clips_of(data / "near-misses.jsonl"))
     report["calls_on_other_speech"] = {str(path): steps.calls_on(model, steps.clips_of(path)) for path in other}
     report["human"] = {str(path): evaluate("asr", model, open_corpus(path, "test")) for path in human}
-    retention = evaluate("retention", load(out / "model"), open_corpus(data / "unseen.jsonl"), load(SMALL_DECODER))
     return report | {"text_kl": retention["kl"], "text_agreement": retention["agreement"]}
 
 
@@ -215,7 +215,7 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), other: tuple[Path, ...] =
     steps.check_human_speech(data)
     steps.check_clips(other)
     prepare(out, scale)
-    print("4/5: stage two, the projector and the decoder")
+    print("4/5: stage two, the decoder")
     train(stage_two, out)
     print("5/5: scoring")
     report = score(out, data, other)

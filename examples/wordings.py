@@ -13,6 +13,8 @@ from functools import partial
 from examples import everyday, home
 from examples.grammar import exchange, expand, is_question, say, sentence
 
+WORDS = 1500  # of everyday English, for a * to stand for
+
 # fmt: off
 # Few enough to be heard often.
 ROOMS = [*4 * home.ROOMS, "dining room", "basement", "garden"]

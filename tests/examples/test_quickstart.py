@@ -68,7 +68,7 @@ def as_pattern(grammar, words, order=""):
 
 @pytest.mark.slow
 def test_no_grammar_can_produce_a_sentence_of_the_unseen_wordings():
-    words = "|".join(everyday.common_words(load(SMALL_DECODER), quickstart.WORDS)).lower()
+    words = "|".join(everyday.common_words(load(SMALL_DECODER), wordings.WORDS)).lower()
     orders, wishes = ("|".join(sum(kind.values(), [])) for kind in (wordings.ORDERS, wordings.WISHES))
     misses = "|".join(grammar for _, _, grammar in wordings.NEAR_MISSES)
     requests = f"{wordings.BEFORE}[{wordings.POLITE}[{orders}]|{wishes}]{wordings.AFTER}"
