@@ -185,7 +185,7 @@ def chat(tool: dict, rng: random.Random) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--count", type=int, default=3000)
+    parser.add_argument("--count", type=int, default=6000)
     parser.add_argument("--schemas", type=int, default=12, help="chats with one schema share its cost in training")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()

@@ -18,7 +18,7 @@ from support.formats.tables import write_rows
 NOISE = 0.08  # of the chats
 
 
-def main(chats: Path, out: Path, /, count: int = 600, reply: str = wordings.CANT) -> None:
+def main(chats: Path, out: Path, /, count: int = 1000, reply: str = wordings.CANT) -> None:
     """Write text chats in which an agent declines, for synth.py to voice.
 
     Args:

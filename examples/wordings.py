@@ -270,6 +270,13 @@ def request(words: list[str], rng: random.Random, rare: dict | None = None, name
     return home.carry_out(text, name, slots, rng, fails=rng.random() < 1 / 8)
 
 
+def switch(words: list[str], rng: random.Random) -> list[dict]:
+    """The plainest way to ask for the lights. Only its last word tells it from "turn on the kitchen tap"."""
+    slots = draw_slots(rng)
+    text = fill(f"[turn|turn|switch] {{on}} the {{room}} {LIGHTS}", slots, words, rng)
+    return home.carry_out(sentence(text), "lights", slots, rng)
+
+
 def value(words: list[str], rng: random.Random) -> list[dict]:
     """A short clip of what must be heard exactly. A second of these teaches more than a second of sentences."""
     grammar = (
@@ -316,7 +323,6 @@ def outside(words: list[str], rng: random.Random) -> list[dict]:
 
 def kinds(words: list[str]) -> dict[str, home.Kind]:
     """By name, the functions that draw a chat."""
-    found: dict = {
-        kind.__name__: partial(kind, words) for kind in (request, value, typed_request, unclear, near_miss, outside)
-    }
+    drawers = request, switch, value, typed_request, unclear, near_miss, outside
+    found: dict = {kind.__name__: partial(kind, words) for kind in drawers}
     return found | {"typed_unclear": partial(unclear, words, spoken=False)}
