@@ -37,7 +37,7 @@ from train import train
 OUT = Path("runs/quickstart")
 SPOKEN = {"request": 1500, "practice": 650, "near_miss": 1250, "outside": 380, "unclear": 220, "small_talk": 220}
 SPOKEN |= {"amount": 800, "value": 500}
-TYPED = {"typed_request": 1400, "practice": 300, "switch": 150, "near_miss": 1200}
+TYPED = {"typed_request": 1200, "practice": 450, "switch": 150, "near_miss": 1400}
 TYPED |= {"typed_unclear": 50, "small_talk": 200}
 COUNTS = {"digits": 1500, "noises": 90, "questions": 130, "test": 120}
 SPEED = 0.8, 1.2

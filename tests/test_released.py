@@ -54,7 +54,10 @@ def test_a_voila_model_says_the_same_words_with_the_same_sound(capsys):
 
 def test_a_codec_gives_the_same_codes():
     encode.main(Path("spoken.jsonl"), Path("again.jsonl"), codec="voila-model/codec")
-    assert rows("again.jsonl") == rows("codes.jsonl")
+    again = rows("again.jsonl")
+    for part in (part for row in again for m in row["messages"] if m["role"] == "user" for part in m["content"]):
+        part.pop("first_frames", None)  # format version 1 kept only the assistant's
+    assert again == rows("codes.jsonl")
 
 
 def test_a_synthesised_folder_resumes_to_the_same_rows():
