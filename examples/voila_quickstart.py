@@ -54,9 +54,10 @@ def prepare(out: Path, encoder: CorpusEncoder, scale: float) -> None:
     if not (library.folder / "encoder.safetensors").exists():
         print("2/5: learning to tell speakers apart")
         library.train(data / "speakers.jsonl", scaled(STEPS, scale))
+    clips = references(data)
     for name in voila_data.NAMES:
         if name not in library.names():
-            library.add(name, references(data)[name])
+            library.add(name, clips[name])
     print("3/5: turning sound into codes, and those into tasks")
     for name in "tts.jsonl", "tapes.jsonl", "numbers.jsonl":
         if not (data / "encoded" / name).exists():
