@@ -1,8 +1,6 @@
 # Every target builds .venv first, but gpu-check, which uses the Python at hand.
 PYTHON ?= python3
 BIN := .venv/bin
-# The release of torch that `make lock` pins. pip picks its build: CUDA on Linux, Metal on a Mac.
-TORCH := 2.13.0
 # Human speech to score on: make quickstart DATA="a.jsonl b.jsonl". barista takes one; listener and an4 train on one.
 DATA ?=
 # Human speech that is no request, on which quickstart and barista count false calls
@@ -77,8 +75,8 @@ gpu-check:
 lock:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	echo torch==$(TORCH) | $(BIN)/uv pip compile pyproject.toml --extra test --constraints - \
-		--universal --python-version 3.11 --no-annotate --no-header > .venv/resolved.txt
+	$(BIN)/uv pip compile pyproject.toml --extra test --universal --python-version $$(cat .python-version) \
+		--no-annotate --no-header > .venv/resolved.txt
 	(echo '# The tested versions. `make lock` writes this file.'; grep -vE '^(nvidia|cuda)-' .venv/resolved.txt) > constraints.txt
 
 .venv/core: pyproject.toml constraints.txt
