@@ -13,9 +13,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-T = TypeVar("T")
 ROOT = Path(__file__).parents[2]
 MAX_RECIPE_CHARACTERS, MAX_DEPTH = 1_000_000, 64
 TOO_DEEP = f"the values are nested more than {MAX_DEPTH} deep"
@@ -66,13 +65,13 @@ def levels(parsed: Any) -> Iterator[list]:
     raise InputError(TOO_DEEP)
 
 
-def shallow(parsed: T) -> T:
+def shallow[T](parsed: T) -> T:
     """Return `parsed`, unless it is nested too deep."""
     list(levels(parsed))
     return parsed
 
 
-def read_toml(kind: type[T], path: Path) -> T:
+def read_toml[T](kind: type[T], path: Path) -> T:
     table = read_table(path)
     with located(str(path)):
         return build(kind, table)
