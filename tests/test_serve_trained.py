@@ -23,7 +23,7 @@ from support.server.engine import Engine
 from support.server.protocol import PCM
 from support.synthesis import tts
 
-pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs SERVE_MODEL: see docs/server.md")
+pytestmark = pytest.mark.skipif("SERVE_MODEL" not in os.environ, reason="needs SERVE_MODEL: see docs/development.md")
 
 
 @pytest.fixture(scope="module")

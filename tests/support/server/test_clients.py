@@ -36,7 +36,7 @@ async def test_the_client_in_the_docs_runs_its_own_functions_and_reports_their_f
     assert re.search(read, assistant.engine.prompt_text, re.DOTALL)
 
 
-@pytest.mark.skipif("CLIENTS_PYTHON" not in os.environ, reason="needs CLIENTS_PYTHON: see docs/server.md")
+@pytest.mark.skipif("CLIENTS_PYTHON" not in os.environ, reason="needs CLIENTS_PYTHON: see docs/development.md")
 @pytest.mark.parametrize("client", ["pipecat", "livekit"])
 @asynchronous
 async def test_a_spoken_turn_with_a_tool_call(client, tmp_path):
