@@ -25,6 +25,7 @@ from support.formats.released import SMALL_ENCODER
 from support.scoring import scoring
 from support.scoring.backends import Recogniser, whisper
 from support.synthesis import spoken
+from support.synthesis.workers import on_threads
 from train import train
 from voila import codec
 from voila import eval as voila_eval
@@ -76,13 +77,15 @@ def in_copied_voices(pipeline: VoilaPipeline, data: Path, split: str) -> list[Co
 
 def personas(pipeline: VoilaPipeline, questions: list[Conversation]) -> list[dict]:
     """In a call, does the answer open in the manner of its persona, and of no other?"""
-    records = []
-    for row, persona in zip(questions, cycle([*voila_data.PERSONAS, ""])):
+
+    def one_call(asked: tuple[Conversation, str]) -> dict:
+        row, persona = asked
         speech = voila_eval.in_a_call(pipeline, row.parts("audio")[0]["clip"], pipeline.voice(None), persona)
         shown = "".join(who for who, manner in voila_data.PERSONAS.items() if speech.text.strip().startswith(manner))
         followed = bool(speech.text) and shown == persona
-        records.append({"wanted": persona, "got": speech.text, "marks": {"followed": [followed, 1]}})
-    return records
+        return {"wanted": persona, "got": speech.text, "marks": {"followed": [followed, 1]}}
+
+    return list(on_threads(one_call, zip(questions, cycle([*voila_data.PERSONAS, ""]))))
 
 
 def recorded_call(pipeline: VoilaPipeline) -> np.ndarray:

@@ -31,6 +31,7 @@ from support.scoring import predictions, scoring
 from support.scoring.backends import Ask, Recogniser, Replies, Run, whisper
 from support.scoring.questions import text_of
 from support.synthesis import tts
+from support.synthesis.workers import on_threads
 from voila import codec
 from voila.codec import FRAME, FRAME_SECONDS
 from voila.duplex import Call, FrameOutput
@@ -166,7 +167,8 @@ def answers(
     requests = list(zip(asked, (voice_of(pipeline, row) for row in rows)))
     ways = {"": list(pipeline.reply(requests)), "direct_": list(pipeline.reply(requests, direct=True))}
     if all(chat.parts("audio") for chat in asked):
-        ways["call_"] = [in_a_call(pipeline, chat.parts("audio")[-1]["clip"], voice) for chat, voice in requests]
+        calls = [(chat.parts("audio")[-1]["clip"], voice) for chat, voice in requests]
+        ways["call_"] = list(on_threads(lambda call: in_a_call(pipeline, *call), calls))
     # The ways often give the very same sound, which is written down once.
     sounds = {speech.waveform.tobytes(): speech.heard for speeches in ways.values() for speech in speeches}
     transcripts = dict(zip(sounds, recognise(list(sounds.values()))))
@@ -280,13 +282,15 @@ def turns(pipeline: VoilaPipeline, rows: list[Conversation], calls: int, voices:
     requests = [q for q, answer in pairs if len(q.split()) >= 4 and len(answer.split()) >= 5]
     if not requests:
         raise InputError("this task needs requests of four words or more, with answers of five or more")
-    records, rng = [], random.Random(0)
-    for row in tqdm(rng.choices(rows, k=calls), "calls", leave=False):
-        call = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, row))
+
+    def one_call(seed: int) -> Record:
+        rng = random.Random(seed)
+        call = Call(pipeline.chat, pipeline.codec, voice_of(pipeline, rng.choice(rows)))
         asked = rng.choices(requests, k=5)
         caller = Caller(call, rng.choice(voices), rng, hiss=rng.choice([1e-4, 5e-4, 3e-3]))
-        records.append({"asked": asked, "marks": converse(caller, list(asked))})
-    return records
+        return {"asked": asked, "marks": converse(caller, list(asked))}
+
+    return list(tqdm(on_threads(one_call, range(calls)), "calls", calls, leave=False))
 
 
 def summarise(records: list[Record]) -> dict:
