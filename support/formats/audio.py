@@ -172,7 +172,7 @@ class Decoder:
 
         self.file.seek(0)
         try:
-            with av.open(self.file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as media:
+            with av.open(self.file, "r", options={"format_whitelist": CONTAINERS}) as media:
                 if not media.streams.audio:
                     raise InputError(f"{self.name} has no sound track")
                 return self.gather(media)

@@ -43,11 +43,8 @@ NUMBER = (  # all of "1/2", "5^2" or "4-5", so that no part of one passes for th
 
 @functools.cache
 def whisper_normaliser() -> EnglishTextNormalizer:
-    """The package adds four rules that Whisper's own normaliser lacks."""
-    normaliser = EnglishTextNormalizer()
-    for word in ("kinda", "sorta", "dunno", "cause"):
-        normaliser.replacers.pop(rf"\b{word}\b", None)
-    return normaliser
+    """Whisper's own rules, without those that the package adds, so that scores compare with published ones."""
+    return EnglishTextNormalizer(compat="whisper")
 
 
 def plain_minus(text: str) -> str:

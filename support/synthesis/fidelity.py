@@ -87,7 +87,7 @@ def check_transcript(said: str, heard: str, tolerance: float, language: str = "e
         raise InputError(f"{said!r} was heard as {heard!r}")
 
 
-english_normaliser = functools.cache(EnglishTextNormalizer)
+english_normaliser = functools.cache(functools.partial(EnglishTextNormalizer, compat="whisper"))
 
 
 def digit_by_digit(text: str) -> str:

@@ -171,7 +171,7 @@ def espeak_timed(text: str, name: str, speed: float = 1.0, pitch: float = 1.0) -
 def load_piper(name: str) -> Any:
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from piper import PiperConfig, PiperVoice
+    from piper_tts import PiperConfig, PiperVoice
 
     if name.endswith(".onnx"):
         model, settings = name, f"{name}.json"
@@ -194,7 +194,7 @@ def load_piper(name: str) -> Any:
 
 def speak_piper(text: str, name: str, speed: float, pitch: float, steady: bool) -> tuple[np.ndarray, float]:
     """The model has no pitch control: it speaks more slowly and is played faster, like a smaller speaker."""
-    from piper import SynthesisConfig
+    from piper_tts import SynthesisConfig
 
     name, _, speaker = name.partition("#")
     model = load_piper(name)

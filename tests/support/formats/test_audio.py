@@ -21,7 +21,9 @@ def sweep(seconds, rate):
 def encode(path, codec, rate, layout):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(sweep(5, rate), (stream.channels, 1)), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(
+            np.tile(sweep(5, rate), (av.AudioLayout(layout).nb_channels, 1)), "fltp", layout
+        )
         frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame) + stream.encode(None))
 
@@ -137,6 +139,15 @@ def test_half_a_file_is_refused_but_a_stretch_before_the_cut_is_read(kind):
     np.testing.assert_allclose(audio.read(data[: len(data) // 2], 0.5, 1), audio.read(data, 0.5, 1), atol=1e-4)
 
 
+def test_a_title_that_is_not_utf8_does_not_matter(tmp_path):
+    with soundfile.SoundFile(tmp_path / "a.aiff", "w", RATE, 1) as file:
+        file.title = "cafe au lait"
+        file.write(sweep(1, RATE))
+    data = (tmp_path / "a.aiff").read_bytes()
+    latin1 = data.replace(b"cafe", "café".encode("latin-1"))
+    assert latin1 != data and np.array_equal(audio.read(latin1), audio.read(data))
+
+
 def test_half_a_webm_is_refused(tmp_path):
     encode(path := tmp_path / "a.webm", "libopus", 48000, "mono")
     with pytest.raises(InputError, match="cut short"):
@@ -160,7 +171,8 @@ def test_a_bad_packet_costs_only_itself(tmp_path, suffix, codec):
     heard = audio.read(data[:middle] + b"\xaa" * 100 + data[middle + 100 :])
     assert len(whole) - len(heard) <= {"opus": 1, "flac": 0.5}.get(suffix, 0.25) * RATE  # a page; a few frames
     np.testing.assert_allclose(heard[: RATE // 2], whole[: RATE // 2], atol=1e-2)
-    np.testing.assert_allclose(heard[-RATE // 2 :], whole[-RATE // 2 :], atol=5e-2)
+    one_sample = np.abs(np.diff(whole)).max()  # a lost packet need not be a whole number of samples at 16 kHz
+    np.testing.assert_allclose(heard[-RATE // 2 :], whole[-RATE // 2 :], atol=one_sample)
     assert abs(len(audio.read(data + b"a tag " * 3000)) - len(whole)) < RATE / 10
 
 

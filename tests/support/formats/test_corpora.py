@@ -177,14 +177,14 @@ def test_parquet_is_read_in_any_order_and_classes_by_name(tmp_path, monkeypatch,
 
 def test_a_large_corpus_is_indexed_once_in_flat_memory_and_never_beside_the_data(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(tables, "SMALL_BYTES", 0)
-    path = manifest(tmp_path / "m.jsonl", *({"audio": "a.wav", "text": str(i)} for i in range(30_000)))
+    path = manifest(tmp_path / "m.jsonl", *({"audio": "a.wav", "text": str(i)} for i in range(90_000)))
     tracemalloc.start()
     with ThreadPoolExecutor(4) as ranks:
         opened = list(ranks.map(open_corpus, 4 * [path]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 30_000 * tables.ENTRY.size / 2
-    assert answers(pickle.loads(pickle.dumps(corpus))[29_999] for corpus in opened) == 4 * ["29999"]
+    assert peak < 90_000 * tables.ENTRY.size / 2
+    assert answers(pickle.loads(pickle.dumps(corpus))[89_999] for corpus in opened) == 4 * ["89999"]
     assert list(tmp_path.iterdir()) == [path] and len(list(cache.glob("*.index"))) == 1
     assert answers(open_corpus(manifest(path, {"audio": "a.wav", "text": "edited"}))) == ["edited"]
 
