@@ -21,9 +21,8 @@ def sweep(seconds, rate):
 def encode(path, codec, rate, layout):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(
-            np.tile(sweep(5, rate), (av.AudioLayout(layout).nb_channels, 1)), "fltp", layout
-        )
+        channels = av.AudioLayout(layout).nb_channels
+        frame = av.AudioFrame.from_ndarray(np.tile(sweep(5, rate), (channels, 1)), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame) + stream.encode(None))
 
