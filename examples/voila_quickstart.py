@@ -129,8 +129,7 @@ def score(out: Path, split: str, human: tuple[Path, ...], recognise: Recogniser,
     }
     for path in human:
         records[str(path)] = voila_eval.recognition(pipeline, list(open_corpus(path, "test")))
-    (out / "records.json").write_text(json.dumps(records, indent=1))
-    return {name: voila_eval.summarise(rows) for name, rows in records.items()}
+    return records
 
 
 def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0, dev: bool = False) -> None:
@@ -140,7 +139,7 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0, dev: 
         out: The run's folder. The result is OUT/model, its scores OUT/report.json, and its speech OUT/samples.
         data: Corpora of human speech to score recognition on. They are never trained on.
         scale: Multiplies the data and the steps. 0.001 only shows that every step runs.
-        dev: Score on the development split, to choose settings by, and leave the test split alone.
+        dev: Score on the development split, to choose settings by, into OUT/dev-report.json.
     """
     start = time.monotonic()
     first, second = (recipe_for(VoilaRecipe, f"voila-{n}.toml", out, scale) for n in (1, 2))
@@ -156,8 +155,11 @@ def main(out: Path = OUT, data: tuple[Path, ...] = (), scale: float = 1.0, dev: 
     train(first, out / "stage1")
     train(second, out)
     print("5/5: scoring, on sentences and callers kept out of training")
-    report = score(out, "dev" if dev else "test", data, recognise, scale)
-    (out / "report.json").write_text(json.dumps(report, indent=1))
+    records = score(out, "dev" if dev else "test", data, recognise, scale)
+    report = {task: voila_eval.summarise(rows) for task, rows in records.items()}
+    prefix = "dev-" if dev else ""
+    (out / f"{prefix}records.json").write_text(json.dumps(records, indent=1))
+    (out / f"{prefix}report.json").write_text(json.dumps(report, indent=1))
     for task, scores in report.items():
         lines = (f"  {name:24}{x:.3f}" for name, x in scores.items() if isinstance(x, float))
         print(f"\n{task}", *lines, sep="\n")

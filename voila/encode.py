@@ -199,7 +199,8 @@ def identity(clip: Clip) -> Hashable:
     """Equal for two mentions of the same sound, without decoding it."""
     source = clip.source
     if isinstance(source, Path) and source.is_file():
-        source = source.read_bytes()
+        status = source.stat()  # a long recording is not read again for each stretch of it
+        return source.resolve(), status.st_size, status.st_mtime_ns, clip.offset, clip.duration
     return hashlib.sha256(bytes(source)).digest(), clip.offset, clip.duration
 
 

@@ -145,7 +145,7 @@ def is_right(heard: str, wanted: str, answers: Sequence[str]) -> bool:
 
 
 def in_a_call(pipeline: VoilaPipeline, clip: Clip, voice: Vector, persona: str = "") -> Speech:
-    """All that the model says, in a call in which the caller plays one clip and then keeps quiet."""
+    """The model's reply to a caller who plays one clip, and hangs up if none has begun within ANSWER_WITHIN."""
     call = Call(pipeline.chat, pipeline.codec, voice, persona)
     caller = Caller(call, "", random.Random(0))
     caller.wait(0.5)
@@ -163,12 +163,17 @@ def answers(
 
     An answer is written first and read out, or spoken directly, or spoken in a call.
     """
+
+    def in_its_call(request: tuple[Conversation, Vector]) -> Speech:
+        chat, voice = request
+        persona = " ".join(text_of(message) for message in chat.messages if message["role"] == "system")
+        return in_a_call(pipeline, chat.parts("audio")[-1]["clip"], voice, persona)
+
     asked, wanted = zip(*((chat, text_of(reply)) for chat, reply in map(question, rows)))
     requests = list(zip(asked, (voice_of(pipeline, row) for row in rows)))
     ways = {"": list(pipeline.reply(requests)), "direct_": list(pipeline.reply(requests, direct=True))}
     if all(chat.parts("audio") for chat in asked):
-        calls = [(chat.parts("audio")[-1]["clip"], voice) for chat, voice in requests]
-        ways["call_"] = list(on_threads(lambda call: in_a_call(pipeline, *call), calls))
+        ways["call_"] = list(on_threads(in_its_call, requests))
     # The ways often give the very same sound, which is written down once.
     sounds = {speech.waveform.tobytes(): speech.heard for speeches in ways.values() for speech in speeches}
     transcripts = dict(zip(sounds, recognise(list(sounds.values()))))

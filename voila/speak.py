@@ -127,10 +127,8 @@ class VoilaPipeline:
             if not direct:
                 self.write_first(asked, batch, max_tokens)
             complete(self.model, batch, temperature, max_tokens)
-            for (conversation, voice), utterance in zip(asked, batch):
+            for utterance in batch:
                 cut = utterance.tokens[-1] != self.model.marks.eos
-                if cut and voice and script(conversation):
-                    raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
                 text, codes = self.chat.separate(utterance.tokens[utterance.start :])
                 yield Speech(text, self.codec.decode(torch.tensor(codes)), cut)
 
@@ -181,6 +179,8 @@ def main(
     pipeline, asked = VoilaPipeline(model), request(text, Clip(clip) if clip else None, persona)
     vector = pipeline.voice(voice) if out else None
     [speech] = pipeline.reply([(asked, vector)], temperature, direct=direct)
+    if say and speech.cut:
+        raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
     print(speech.text)
     if out:
         audio.write(out, speech.waveform, codec.RATE)

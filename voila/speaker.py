@@ -129,6 +129,8 @@ class Library:
         vector, path = self.make(source), self.path(name)
         if path.exists():
             raise InputError(f"{path} exists already; remove it, or choose another name")
+        if (others := self.names()) and len(vector) != (width := len(self.saved(others[0]))):
+            raise InputError(f"{source} gives {len(vector)} numbers, and the voices in {self.folder} have {width}")
         self.folder.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             scratch.write_text(json.dumps(vector))

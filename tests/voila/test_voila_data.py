@@ -180,11 +180,13 @@ def test_a_learnt_encoder_knows_a_speaker_by_new_words_and_a_bad_reference_is_re
         "silent.wav": "is silent",
         "short.wav": r"has 0\.\d s of speech",
         "zero.json": "not all zero",
+        "outside.json": "gives 2 numbers",
     }.items():
         with pytest.raises(InputError, match=cause):
             library.add("new", tmp_path / name)
     with pytest.raises(InputError, match="exists already"):
         library.add("m3", tmp_path / "f3.wav")
+    library = Library(tmp_path / "vectors")
     library.add("outside", tmp_path / "outside.json")
     assert library.saved("outside") == pytest.approx((0.6, 0.8))
 
@@ -215,6 +217,15 @@ def test_voice_match_is_high_for_a_model_that_keeps_to_the_voice_and_low_for_one
         pipeline = Mock(**{"reply.return_value": said, "codec.encode": np.array, "codec.decode": np.array})
         scores = voila_eval.summarise(voila_eval.synthesis(pipeline, rows, lambda sounds: texts))
         assert (scores["voice_match"], scores["round_trip_voice_match"], scores["wer"]) == (match, 1, 0)
+
+
+def test_a_question_is_asked_in_a_call_under_its_own_persona(monkeypatch):
+    row = speech_task("", Clip(noise(3)), "Hello.", "Aye aye.")
+    row.messages.insert(0, {"role": "system", "content": [{"type": "text", "text": "You are a pirate."}]})
+    speech = Speech("Aye aye.", noise(3))
+    monkeypatch.setattr(voila_eval, "in_a_call", call := Mock(return_value=speech))
+    voila_eval.answers(Mock(**{"reply.return_value": [speech]}), [row], lambda sounds: ["Aye aye."])
+    assert call.call_args.args[-1] == "You are a pirate."
 
 
 class Reflex:
