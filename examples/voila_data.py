@@ -56,7 +56,7 @@ MARGIN = round(0.06 * RATE)  # around its speech, or the codec would blur the fi
 GAP, QUIET = (0.4, 0.5), 1.6  # seconds after each line of a tape, and after the last
 JOBS_A_WORKER = 50  # fewer would not repay the seconds that a process takes to start
 SPLITS = "test", "dev"
-COUNTS = {"tapes": 380, "readings": 1700, "voices": 450, "digits": 3200, "amounts": 400, "test": 80}
+COUNTS = {"tapes": 320, "readings": 850, "voices": 450, "digits": 2400, "amounts": 400, "test": 80}
 
 
 def exchanges(kind: Callable, count: int, test: bool = False) -> list[tuple[str, str]]:
