@@ -1,4 +1,5 @@
-# Every target builds .venv first, but gpu-check, which uses the Python at hand.
+# Every target builds .venv first, but gpu-check, which uses the Python at hand. PYTHON= names another for either.
+BASE_PYTHON := $(or $(PYTHON),python$(shell cat .python-version))
 PYTHON ?= python3
 BIN := .venv/bin
 # Human speech to score on: make quickstart DATA="a.jsonl b.jsonl". barista takes one; listener and an4 train on one.
@@ -73,14 +74,14 @@ gpu-check:
 
 # The newest versions that pyproject.toml allows, for every system. torch's own CUDA libraries are left to torch.
 lock:
-	$(PYTHON) -m venv .venv
+	$(BASE_PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml --extra test --universal --python-version $$(cat .python-version) \
 		--no-annotate --no-header > .venv/resolved.txt
 	(echo '# The tested versions. `make lock` writes this file.'; grep -vE '^(nvidia|cuda)-' .venv/resolved.txt) > constraints.txt
 
 .venv/core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(BASE_PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@

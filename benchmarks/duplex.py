@@ -53,7 +53,7 @@ def run() -> list[dict]:
         rows.append(result(f"a frame, {name}", "floor", FRAME_SECONDS / mean, True, **columns))
     first_audio = f"first audio after the caller's last, in {len(waits)} of {REQUESTS} requests"
     least = [FRAME_SECONDS + seconds for seconds in laps["speaking"]]
-    for case, timed in (first_audio, waits), ("the least possible: a frame and its work", least):
-        ms = 1000 * statistics.median(timed)
+    for case, delays in (first_audio, waits), ("the least possible: a frame and its work", least):
+        ms = 1000 * statistics.median(delays)
         rows.append(result(case, "Voila's paper", PAPER_MS / ms, False, ms=ms, peer_ms=PAPER_MS))
     return rows

@@ -107,8 +107,9 @@ def plot(report: dict[str, dict], path: Path) -> None:
             x, y = scores[name], scores["accuracy"]
             bars = [np.abs(np.subtract(s["interval"], s["value"]))[:, None] for s in (y, x)]
             axes.errorbar(x["value"], y["value"], *bars, fmt="o", label=TITLES[arm])
+        axes.locator_params(nbins=5)
         axes.set(xlabel=label, ylabel="spoken tool calls exactly right")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center left")
     figure.savefig(path, dpi=100)
 
 

@@ -183,7 +183,8 @@ def held_out_callers(split: str) -> list[str]:
 def make_tests(data: Path, count: int) -> None:
     """Sentences and speakers that training never has. The splits share no sentence, and no espeak caller."""
     rng, pairs = random.Random(1), [*dict.fromkeys(exchanges(home.command, 4 * count + 40, test=True))]
-    for split, size in zip(SPLITS, (count, count // 2 + 1)):
+    sizes = count, max(count // 2 + 1, 4)  # even a tiny run needs a request long enough for the turn trials
+    for split, size in zip(SPLITS, sizes):
         own, voices = pairs[SPLITS.index(split) :: 2][:size], held_out_callers(split)
         for name, some, speakers in ("questions", own, voices), ("piper", own[::2], [UNSEEN]):
             asked = each(ask, data, f"{split}-{name}", [(text, rng.choice(speakers)) for text, _ in some])

@@ -237,6 +237,7 @@ def sound_blocks(media: Any) -> Iterator[tuple[np.ndarray, int, float]]:
             form = (frame.format.name, frame.layout.name, frame.sample_rate)  # joined files may differ in these
             if form not in converters:
                 converters[form] = av.AudioResampler("flt", first.layout, first.sample_rate)
+            pieces: list[np.ndarray]
             if stream.codec_context.name == "pcm_f24le":
                 # FFmpeg takes 24-bit integers in 4 bytes for floats. Windows puts them at the top, ALSA at the bottom.
                 integers = np.frombuffer(bytes(packet), "<i4", frame.samples * frame.layout.nb_channels)
