@@ -101,7 +101,7 @@ class VoilaPipeline:
             prompt = self.chat.prompt(self.encoder.chat(conversation), voice)
             text = voice and script(conversation)
             if len(prompt) >= (limit := self.model.decoder.config.max_position_embeddings):
-                raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
+                raise InputError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}; shorten it")
         return Utterance(prompt, bool(voice), self.chat.words(text) if text else None)
 
     def write_first(self, asked: list[tuple], batch: list[Utterance], max_tokens: int) -> None:
@@ -182,6 +182,8 @@ def main(
     if say and speech.cut:
         raise InputError("the text is too long for this model to say at once; give it a sentence at a time")
     print(speech.text)
+    if out and not len(speech.waveform):
+        raise InputError(f"the model made no sound, so {out} was not written; has it been trained to speak?")
     if out:
         audio.write(out, speech.waveform, codec.RATE)
 
