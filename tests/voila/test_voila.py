@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import plainly
 import pytest
-import soundfile
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -287,8 +286,9 @@ def test_two_ranks_equal_one_and_resumed_equals_uninterrupted(tmp_path):
 def test_a_saved_model_brings_its_codec_and_voices_and_runs_from_the_commands(saved, tmp_path, capsys):
     model = shutil.copytree(saved, tmp_path / "moved")
     assert json.loads((model / "config.json").read_text())["codec"] == "./codec"
-    speak.main(str(model), say="Hello 2", out=tmp_path / "a.wav", voice="bob")
-    assert capsys.readouterr().out == "Hello two\n" and soundfile.info(tmp_path / "a.wav").samplerate == codec.RATE
+    with pytest.raises(InputError, match="made no sound"):  # this model is not trained
+        speak.main(str(model), say="Hello 2", out=tmp_path / "a.wav", voice="bob")
+    assert capsys.readouterr().out == "Hello two\n" and not (tmp_path / "a.wav").exists()
     audio.write(tmp_path / "b.wav", noise(5))
     write_rows(tmp_path / "b.jsonl", [{"audio": "b.wav", "text": "yes"}])
     evaluation.main("asr", str(model), tmp_path / "b.jsonl", json=tmp_path / "scores.json")
