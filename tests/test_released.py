@@ -49,6 +49,7 @@ def test_a_model_gives_the_same_reply(clip, capsys):
 def test_a_voila_model_says_the_same_words_with_the_same_sound(capsys):
     speak.main("voila-model", Path("speech/clips/0/0-0.flac"), out=Path("reply.flac"), voice="ada", direct=True)
     assert capsys.readouterr().out == EXPECTED["voila-reply"]
+    assert soundfile.info("reply.flac").samplerate == soundfile.info("voila-reply.flac").samplerate == 24_000
     np.testing.assert_allclose(soundfile.read("reply.flac")[0], soundfile.read("voila-reply.flac")[0], atol=1e-4)
 
 
